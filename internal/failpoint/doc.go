@@ -1,0 +1,19 @@
+// Package failpoint lets tests stop the server at a named step.
+//
+// It does nothing unless built with the tag "failpoints". With the tag, the
+// environment variable SANDBOX_FAILPOINTS names a directory. Each point that is
+// reached appends its name to the file "trace" there. A file named after a
+// point arms it once, and its content chooses the action:
+//
+//	crash  the process kills itself with SIGKILL
+//	stop   the process stops itself with SIGSTOP
+//
+// The file is removed when the point fires.
+package failpoint
+
+// Around runs step between the points name+".before" and name+".after".
+func Around(name string, step func() error) error {
+	Reach(name + ".before")
+	defer Reach(name + ".after")
+	return step()
+}

@@ -1,0 +1,6 @@
+//go:build !failpoints
+
+package failpoint
+
+// Reach marks a named point.
+func Reach(string) {}
