@@ -1,0 +1,105 @@
+package ledgerfile
+
+import (
+	"errors"
+	"io/fs"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Read returns a run's record. Its error is an *fs.PathError.
+//
+// It takes no lock, so that no reader can hold up an exit. It may then meet a
+// write halfway, and so looks again before it believes in a torn or damaged line.
+func (d Dir) Read(k Key) (File, error) {
+	path := d.Record(k)
+	for pause := 50 * time.Microsecond; ; pause *= 10 {
+		f, err := ReadPath(k, path)
+		if (!f.Torn && !errors.Is(err, ErrDamaged)) || pause > 5*time.Millisecond {
+			return f, err
+		}
+		time.Sleep(pause)
+	}
+}
+
+// ReadEach reads many records, and calls visit for each from several goroutines.
+func (d Dir) ReadEach(keys []Key, visit func(i int, f File, err error)) {
+	inParallel(len(keys), func(i int) {
+		f, err := d.Read(keys[i])
+		visit(i, f, err)
+	})
+}
+
+var buffers = sync.Pool{New: func() any { return new([maxFileSize + 1]byte) }}
+
+// ReadPath reads the record of k at path, once. Its error is an *fs.PathError.
+func ReadPath(k Key, path string) (File, error) {
+	buffer := buffers.Get().(*[maxFileSize + 1]byte)
+	defer buffers.Put(buffer)
+	n, err := readInto(buffer[:], path)
+	var f File
+	if err == nil {
+		f, err = Decode(k, buffer[:n])
+	}
+	if err != nil {
+		return File{}, &fs.PathError{Op: "read", Path: path, Err: err}
+	}
+	return f, nil
+}
+
+// readInto does without package os, whose extra system calls show in a long listing.
+func readInto(buffer []byte, path string) (int, error) {
+	fd, err := uninterrupted(func() (int, error) {
+		return unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	})
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(fd)
+	size := 0
+	for size < len(buffer) {
+		n, err := uninterrupted(func() (int, error) { return unix.Read(fd, buffer[size:]) })
+		if n <= 0 {
+			return size, err
+		}
+		size += n
+	}
+	return size, nil
+}
+
+func uninterrupted(call func() (int, error)) (int, error) {
+	for {
+		if n, err := call(); !errors.Is(err, unix.EINTR) {
+			return n, err
+		}
+	}
+}
+
+func inParallel(n int, do func(i int)) {
+	var next atomic.Int64
+	var workers sync.WaitGroup
+	for range min(n, runtime.GOMAXPROCS(0), 8) {
+		workers.Go(func() {
+			for i := int(next.Add(1)) - 1; i < n; i = int(next.Add(1)) - 1 {
+				do(i)
+			}
+		})
+	}
+	workers.Wait()
+}
+
+// DiskSpace returns the bytes allocated to those of the records that still exist.
+func (d Dir) DiskSpace(keys []Key) int64 {
+	var blocks atomic.Int64
+	inParallel(len(keys), func(i int) {
+		var stat unix.Stat_t
+		if unix.Lstat(d.Record(keys[i]), &stat) == nil {
+			blocks.Add(stat.Blocks)
+		}
+	})
+	return blocks.Load() * 512
+}

@@ -1,0 +1,213 @@
+package ledgerstore
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+)
+
+// create makes r's record durably, or fails with fs.ErrExist.
+func (s *Store) create(r ledgerfile.Record, hold bool) (err error) {
+	if r.BootID == "" {
+		if r.BootID, err = BootID(); err != nil {
+			return err
+		}
+	}
+	data, err := ledgerfile.Encode(r)
+	if err != nil {
+		return err
+	}
+	var file *os.File
+	if err := inDir(s.dir.Temp(), func() (err error) {
+		file, err = os.CreateTemp(s.dir.Temp(), "")
+		return err
+	}); err != nil {
+		return err
+	}
+	defer file.Close()
+	defer os.Remove(file.Name())
+	// Nobody may add an exit to the record until its name is durable.
+	if err := flock(file, unix.LOCK_EX); err != nil {
+		return err
+	}
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	if err := syncData(file); err != nil {
+		return err
+	}
+
+	var links []string
+	if hold {
+		links = append(links, s.dir.Hold(r.Key()))
+	}
+	if r.Name != "" {
+		links = append(links, s.dir.NameLink(r.Key(), r.Name))
+	}
+	return failpoint.Around("ledger.link", func() error { return publish(file.Name(), s.dir.Record(r.Key()), links) })
+}
+
+// publish links a file under its other names, and then as the record.
+func publish(file, record string, links []string) (err error) {
+	var made []string
+	defer func() {
+		if err != nil && !errors.Is(err, fs.ErrExist) {
+			for _, path := range made {
+				_ = os.Remove(path)
+			}
+		}
+	}()
+	for _, path := range links {
+		if err := link(file, path); err == nil {
+			made = append(made, path)
+		} else if !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+	}
+	if err := link(file, record); err != nil {
+		return err
+	}
+	made = append(made, record)
+	// Only this entry needs a flush. The first sweep of a boot makes up for the others.
+	return syncPath(filepath.Dir(record))
+}
+
+// flush makes a record and the way to it durable, whatever an earlier writer left undone.
+func (s *Store) flush(k ledgerfile.Key) error {
+	path := s.dir.Record(k)
+	for range 5 { // The record, its shard, its namespace, runs, and the ledger.
+		if err := syncPath(path); err != nil {
+			return err
+		}
+		path = filepath.Dir(path)
+	}
+	return nil
+}
+
+// locked calls do with the record open and locked, and known to be in its place.
+func (s *Store) locked(k ledgerfile.Key, do func(*os.File) error) error {
+	for {
+		file, err := os.OpenFile(s.dir.Record(k), os.O_RDWR|unix.O_NOFOLLOW, 0)
+		if err != nil {
+			return err
+		}
+		inPlace, err := lockInPlace(file)
+		if inPlace {
+			err = do(file)
+		}
+		_ = file.Close() // Whatever matters was flushed.
+		if inPlace || err != nil {
+			return err
+		}
+	}
+}
+
+func lockInPlace(file *os.File) (bool, error) {
+	if err := flock(file, unix.LOCK_EX); err != nil {
+		return false, err
+	}
+	opened, err := file.Stat()
+	if err != nil {
+		return false, err
+	}
+	named, err := os.Lstat(file.Name())
+	return err == nil && os.SameFile(opened, named), err
+}
+
+// setAside moves a locked record among the damaged ones, and returns its new path.
+func (s *Store) setAside(k ledgerfile.Key) (string, error) {
+	path := filepath.Join(s.dir.Damaged(), fmt.Sprintf("%s@%d", k, time.Now().UnixNano()))
+	return path, inDir(s.dir.Damaged(), func() error { return os.Rename(s.dir.Record(k), path) })
+}
+
+// remove deletes a record, unless it is of a newer format.
+func (s *Store) remove(k ledgerfile.Key) error {
+	return s.locked(k, func(file *os.File) error {
+		f, err := ledgerfile.ReadPath(k, file.Name())
+		if errors.Is(err, ledgerfile.ErrNewerFormat) {
+			return err
+		}
+		if f.Name != "" {
+			if err := unlink(s.dir.NameLink(k, f.Name)); err != nil {
+				return err
+			}
+		}
+		return os.Remove(file.Name())
+	})
+}
+
+// rewrite dirties a file's pages. After a failed flush the kernel counts them as
+// clean, and another flush alone would succeed without writing them.
+func rewrite(file *os.File) error {
+	data, err := io.ReadAll(file)
+	if err == nil {
+		_, err = file.WriteAt(data, 0)
+	}
+	return err
+}
+
+func link(file, path string) error {
+	return inDir(filepath.Dir(path), func() error { return os.Link(file, path) })
+}
+
+// inDir calls create, and again after making dir if that was missing.
+func inDir(dir string, create func() error) error {
+	if err := create(); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	parent := filepath.Dir(dir)
+	if parent != dir {
+		if err := inDir(parent, func() error { return os.Mkdir(dir, 0o700) }); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		if err := syncPath(parent); err != nil {
+			return err
+		}
+	}
+	return create()
+}
+
+func unlink(path string) error {
+	if err := os.Remove(path); !absent(err) {
+		return err
+	}
+	return nil
+}
+
+// absent also covers a ledger directory that could never be made.
+func absent(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) }
+
+func syncPath(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return file.Sync()
+}
+
+func syncData(file *os.File) error { return onDescriptor("fdatasync", file, unix.Fdatasync) }
+
+func flock(file *os.File, how int) error {
+	return onDescriptor("flock", file, func(fd int) error { return unix.Flock(fd, how) })
+}
+
+func onDescriptor(op string, file *os.File, call func(fd int) error) error {
+	for {
+		switch err := call(int(file.Fd())); {
+		case err == nil:
+			return nil
+		case !errors.Is(err, unix.EINTR):
+			return &fs.PathError{Op: op, Path: file.Name(), Err: err}
+		}
+	}
+}

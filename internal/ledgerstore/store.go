@@ -1,0 +1,238 @@
+// Package ledgerstore writes the ledger. Package ledgerfile describes its files.
+//
+// Any number of goroutines and processes may write at once, and any call may be
+// repeated after a crash. Three rules make that safe:
+//   - A file is complete and flushed before it is linked under a record's name,
+//     and a link never replaces another.
+//   - A record is changed, moved or removed only under its flock.
+//   - A run's hold is made before its record, so retention never sees a new run unheld.
+package ledgerstore
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/sandboxshim/sandboxshim/internal/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/ledger"
+)
+
+// DefaultDir returns the ledger's place under containerd's root.
+func DefaultDir(containerdRoot string) string { return string(ledgerfile.DefaultDir(containerdRoot)) }
+
+// BootID returns the kernel's identity for this boot.
+func BootID() (string, error) { return ledgerfile.BootID() }
+
+// Redirect leaves a pointer in defaultDir, by which readers find the records in
+// configuredDir. Pointers add up, so records in earlier places are still found.
+func Redirect(defaultDir, configuredDir string) error {
+	target := filepath.Clean(configuredDir)
+	if target == filepath.Clean(defaultDir) {
+		return nil
+	}
+	if !filepath.IsAbs(target) {
+		return fmt.Errorf("ledger directory %q is not an absolute path", configuredDir)
+	}
+	dir := ledgerfile.Dir(defaultDir).Elsewhere()
+	sum := sha256.Sum256([]byte(target))
+	pointer := filepath.Join(dir, fmt.Sprintf("%x", sum[:8]))
+	if _, err := os.Lstat(pointer); err == nil {
+		return nil
+	}
+	err := inDir(dir, func() error { return os.Symlink(target, pointer) })
+	if err == nil || errors.Is(err, fs.ErrExist) {
+		err = syncPath(dir)
+	}
+	if err != nil {
+		return fmt.Errorf("point to ledger %s: %w", target, err)
+	}
+	return nil
+}
+
+// Store writes to one ledger directory.
+type Store struct{ dir ledgerfile.Dir }
+
+// New returns the store for dir, which is made when it is first needed.
+func New(dir string) *Store { return &Store{dir: ledgerfile.Dir(dir)} }
+
+// Reserve records a new run durably, with all the space that it will need, and
+// holds it against retention. An empty BootID stands for this boot.
+func (s *Store) Reserve(r ledger.Record) error {
+	return s.do("reserve", r, func(r ledgerfile.Record) error {
+		err := s.create(r, true)
+		if errors.Is(err, fs.ErrExist) {
+			return s.flush(r.Key())
+		}
+		return err
+	})
+}
+
+// Update records the pid and the start time, without a flush. Each is kept as it
+// was first given. An ended record stays as it is; a missing or damaged one is made again.
+func (s *Store) Update(r ledger.Record) error {
+	r.Source = ""
+	return s.do("update", r, func(r ledgerfile.Record) error {
+		_, err := s.advance(r)
+		return err
+	})
+}
+
+// Finish records the end of a run durably, and returns the record as stored: the
+// first Finish of a run wins. A missing or damaged record is made again.
+func (s *Store) Finish(r ledger.Record) (ledger.Record, error) {
+	var stored ledgerfile.File
+	err := s.do("finish", r, func(r ledgerfile.Record) (err error) {
+		if !r.Ended() {
+			return errors.New("the exit has no source")
+		}
+		stored, err = s.advance(r)
+		return err
+	})
+	return ledger.Record(stored.Record), err
+}
+
+// Get returns the stored record of r's run, or an error that matches fs.ErrNotExist.
+func (s *Store) Get(r ledger.Record) (ledger.Record, error) {
+	var stored ledgerfile.File
+	err := s.do("get", r, func(r ledgerfile.Record) (err error) {
+		stored, err = s.dir.Read(r.Key())
+		return err
+	})
+	return ledger.Record(stored.Record), err
+}
+
+// Release lets retention take the run, whose task has been deleted. It needs no
+// flush: after a power cut, Maintain releases every run.
+func (s *Store) Release(r ledger.Record) error {
+	return s.do("release", r, func(r ledgerfile.Record) error { return s.release(r.Key()) })
+}
+
+// Discard removes every trace of a run whose task could not be created.
+func (s *Store) Discard(r ledger.Record) error {
+	return s.do("discard", r, func(r ledgerfile.Record) error {
+		// The record goes first, and durably, or it could return as a run that was lost.
+		err := s.remove(r.Key())
+		if err == nil {
+			err = syncPath(filepath.Dir(s.dir.Record(r.Key())))
+		}
+		if err != nil && !absent(err) {
+			return err
+		}
+		return errors.Join(unlink(s.dir.NameLink(r.Key(), r.Name)), unlink(s.dir.Hold(r.Key())))
+	})
+}
+
+// Held returns the runs of this boot whose tasks exist. It leaves out those with
+// an unreadable record, which Maintain names.
+func (s *Store) Held() ([]ledger.Record, error) {
+	boot, err := BootID()
+	if err != nil {
+		return nil, err
+	}
+	keys, err := s.holds()
+	if err != nil {
+		return nil, fmt.Errorf("ledger %s: %w", s.dir, err)
+	}
+	var held []ledger.Record
+	for _, k := range keys {
+		if f, err := s.readHeld(k); err == nil && f.BootID == boot {
+			held = append(held, ledger.Record(f.Record))
+		}
+	}
+	return held, nil
+}
+
+func (s *Store) do(verb string, public ledger.Record, step func(ledgerfile.Record) error) error {
+	r := ledgerfile.Record(public)
+	err := r.Key().Validate()
+	if err == nil {
+		err = step(r)
+	}
+	if err != nil {
+		return fmt.Errorf("ledger %s: %s run of %q: %w", s.dir, verb, r.ID, err)
+	}
+	return nil
+}
+
+// advance brings r's record as far as r has come, and flushes it if that is the end.
+func (s *Store) advance(r ledgerfile.Record) (stored ledgerfile.File, err error) {
+	// A further round means that another writer made or moved the record meanwhile.
+	for range 8 {
+		err = s.locked(r.Key(), func(file *os.File) error {
+			stored, err = s.patch(file, r)
+			if errors.Is(err, ledgerfile.ErrDamaged) {
+				if _, err := s.setAside(r.Key()); err != nil {
+					return err
+				}
+				return fs.ErrNotExist
+			}
+			return err
+		})
+		if !errors.Is(err, fs.ErrNotExist) {
+			return stored, err
+		}
+		if err := s.create(r, !r.Ended()); err != nil && !errors.Is(err, fs.ErrExist) {
+			return ledgerfile.File{}, err
+		}
+	}
+	return ledgerfile.File{}, err
+}
+
+func (s *Store) patch(file *os.File, r ledgerfile.Record) (ledgerfile.File, error) {
+	stored, err := ledgerfile.ReadPath(r.Key(), file.Name())
+	if err != nil {
+		return stored, err
+	}
+	patch, err := stored.Advance(r)
+	if err != nil {
+		return ledgerfile.File{}, err
+	}
+	if _, err := file.WriteAt(patch.Data, patch.Offset); err != nil {
+		return ledgerfile.File{}, err
+	}
+	switch {
+	case !r.Ended():
+		return stored, nil
+	case stored.Ended():
+		// The first Finish may have crashed before its flush, or failed in it.
+		return stored, errors.Join(rewrite(file), s.flush(r.Key()))
+	}
+	if err := failpoint.Around("ledger.flush", func() error { return syncData(file) }); err != nil {
+		return ledgerfile.File{}, err
+	}
+	return ledgerfile.ReadPath(r.Key(), file.Name())
+}
+
+func (s *Store) release(k ledgerfile.Key) error {
+	err := os.Remove(s.dir.Hold(k))
+	if absent(err) {
+		return nil
+	} else if err == nil {
+		s.tallyRelease()
+	}
+	return err
+}
+
+func (s *Store) holds() ([]ledgerfile.Key, error) {
+	names, err := ledgerfile.Entries(s.dir.Held())
+	var keys []ledgerfile.Key
+	for _, name := range names {
+		if k, ok := ledgerfile.ParseKey(name); ok {
+			keys = append(keys, k)
+		}
+	}
+	return keys, err
+}
+
+// readHeld falls back on the hold, which is all there is if Reserve crashed halfway.
+func (s *Store) readHeld(k ledgerfile.Key) (ledgerfile.File, error) {
+	f, err := s.dir.Read(k)
+	if errors.Is(err, fs.ErrNotExist) {
+		return ledgerfile.ReadPath(k, s.dir.Hold(k))
+	}
+	return f, err
+}

@@ -1,0 +1,119 @@
+// Package ledger reads the history that the sandbox shim keeps: one record for
+// each run of a task, which outlives the task, containerd and a reboot.
+//
+// Reading needs no daemon, takes no lock, and is safe while the shim writes. The
+// ledger belongs to the user that containerd runs as.
+package ledger
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+)
+
+// Ledger reads a ledger directory and those that it points to. It holds nothing
+// open, sees records written after it was opened, and is safe for concurrent use.
+type Ledger struct{ dir ledgerfile.Dir }
+
+// Open returns the ledger in dir, which must exist.
+func Open(dir string) (*Ledger, error) {
+	if err := checkDir(dir); err != nil {
+		return nil, fmt.Errorf("open ledger: %w", err)
+	}
+	return &Ledger{dir: ledgerfile.Dir(dir)}, nil
+}
+
+// OpenRoot returns the ledger of the containerd whose root directory is given,
+// wherever the shim's settings put it. It is empty until the shim has run a task.
+func OpenRoot(containerdRoot string) (*Ledger, error) {
+	if err := checkDir(containerdRoot); err != nil {
+		return nil, fmt.Errorf("open ledger under containerd's root: %w", err)
+	}
+	return &Ledger{dir: ledgerfile.DefaultDir(containerdRoot)}, nil
+}
+
+func checkDir(dir string) error {
+	info, err := os.Stat(dir)
+	if err == nil && !info.IsDir() {
+		return fmt.Errorf("%s is not a directory", dir)
+	}
+	return err
+}
+
+// places returns the ledger's directories that exist, each once.
+func (l *Ledger) places() ([]ledgerfile.Dir, error) {
+	pointers, err := ledgerfile.Entries(l.dir.Elsewhere())
+	if err != nil {
+		return nil, err
+	}
+	paths := []string{string(l.dir)}
+	for _, name := range pointers {
+		if target, err := os.Readlink(filepath.Join(l.dir.Elsewhere(), name)); err == nil {
+			paths = append(paths, target)
+		}
+	}
+	slices.Sort(paths[1:])
+
+	var places []ledgerfile.Dir
+	var seen []fs.FileInfo
+	for _, path := range paths {
+		info, err := os.Stat(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		if !slices.ContainsFunc(seen, func(other fs.FileInfo) bool { return os.SameFile(info, other) }) {
+			seen, places = append(seen, info), append(places, ledgerfile.Dir(path))
+		}
+	}
+	return places, nil
+}
+
+// Usage is the size of a ledger.
+type Usage struct {
+	// Dirs are the ledger's directories that exist.
+	Dirs []string
+	// Runs counts the records, readable or not, apart from those that were set aside.
+	Runs int
+	// Bytes is the disk space that those records take.
+	Bytes int64
+	// SetAside counts the damaged records that are kept for inspection.
+	SetAside int
+}
+
+// Usage measures the ledger without reading its records. To check them, list them.
+func (l *Ledger) Usage() (Usage, error) {
+	places, err := l.places()
+	if err != nil {
+		return Usage{}, fmt.Errorf("measure ledger: %w", err)
+	}
+	var u Usage
+	for _, dir := range places {
+		if err := u.add(dir); err != nil {
+			return Usage{}, fmt.Errorf("measure ledger: %w", err)
+		}
+	}
+	return u, nil
+}
+
+func (u *Usage) add(dir ledgerfile.Dir) error {
+	keys, err := Query{}.keys(dir)
+	if err != nil {
+		return err
+	}
+	aside, err := ledgerfile.Entries(dir.Damaged())
+	if err != nil {
+		return err
+	}
+	u.Dirs = append(u.Dirs, string(dir))
+	u.Runs += len(keys)
+	u.Bytes += dir.DiskSpace(keys)
+	u.SetAside += len(aside)
+	return nil
+}
