@@ -1,0 +1,96 @@
+PREFIX ?= /usr/local
+GO ?= go
+
+MODULE := github.com/sandboxshim/sandboxshim
+VERSION ?= $(or $(patsubst v%,%,$(shell git describe --tags --match 'v*' --dirty 2>/dev/null)),0.0.0+unknown)
+REVISION ?= $(shell git rev-parse HEAD 2>/dev/null)
+STAMP = -X $(MODULE)/internal/version.Version=$(VERSION) -X $(MODULE)/internal/version.Revision=$(REVISION)
+GO_BUILD = CGO_ENABLED=0 $(GO) build -buildvcs=false
+
+# The keeper comes first, so that a new shim never lacks it during an install.
+PROGRAMS := containerd-shim-sandbox-keeper containerd-shim-sandbox-v2 sandboxctl
+
+TOOLS := .tools/bin
+TEST_BIN := bin/test
+CONTAINERD_TOOLS := $(addprefix $(TOOLS)/,containerd ctr containerd-shim-runc-v2)
+
+# RACE= turns the race detector off. TESTFLAGS goes to go test, as in TESTFLAGS='-run Reboot -v'.
+RACE ?= -race
+TESTFLAGS ?=
+# Integration tests mostly wait, so many more than one for each core can run at once.
+PARALLEL ?= 8
+
+.DEFAULT_GOAL := build
+.DELETE_ON_ERROR:
+.PHONY: build install uninstall test test-unit test-integration test-binaries harness tools lint demo clean need-go need-cc need-root
+
+build: need-go
+	$(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ $(addprefix ./cmd/,$(PROGRAMS))
+
+# A running binary cannot be written to, but it can be renamed over.
+install: build
+	install -d '$(DESTDIR)$(PREFIX)/bin'
+	set -e; for program in $(PROGRAMS); do \
+		install -m 755 bin/$$program '$(DESTDIR)$(PREFIX)/bin/'.$$program.new; \
+		mv -f '$(DESTDIR)$(PREFIX)/bin/'.$$program.new '$(DESTDIR)$(PREFIX)/bin/'$$program; \
+	done
+
+uninstall:
+	rm -f $(addprefix '$(DESTDIR)$(PREFIX)/bin/',$(PROGRAMS))
+
+test: need-root test-unit test-integration
+
+test-unit: need-go $(if $(RACE),need-cc)
+	$(GO) test $(RACE) $(TESTFLAGS) $$($(GO) list ./... | grep -v '^$(MODULE)/integration')
+
+# Suites that need more than containerd and runc carry a build tag, and have their own targets in mk/.
+test-integration: need-root test-binaries
+	$(GO) test $(RACE) -count=1 -p 1 -parallel $(PARALLEL) -timeout 20m $(TESTFLAGS) ./integration/...
+
+# The product as the integration tests run it: with failpoints, and the server under the race detector.
+test-binaries: harness $(if $(RACE),need-cc)
+	$(GO_BUILD) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/containerd-shim-sandbox-keeper ./cmd/sandboxctl
+	CGO_ENABLED=$(if $(RACE),1,0) $(GO) build -buildvcs=false $(RACE) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/containerd-shim-sandbox-v2
+
+# All that integration/internal/harness needs, apart from the product.
+harness: need-go tools
+	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/internal/nodeinit ./integration/internal/workload
+
+tools: $(CONTAINERD_TOOLS) $(TOOLS)/runc
+
+$(CONTAINERD_TOOLS): tools/containerd/go.mod tools/containerd/go.sum | need-go
+	CGO_ENABLED=0 $(GO) build -C tools/containerd -tags no_btrfs,no_devmapper,no_zfs -o $(CURDIR)/$@ github.com/containerd/containerd/v2/cmd/$(@F)
+	@touch $@
+
+$(TOOLS)/runc: tools/runc/go.mod tools/runc/go.sum | need-go need-cc
+	CGO_ENABLED=1 $(GO) build -C tools/runc -o $(CURDIR)/$(TOOLS)/ tool
+	@touch $@
+
+$(TOOLS)/golangci-lint: tools/lint/go.mod tools/lint/go.sum | need-go
+	CGO_ENABLED=0 $(GO) build -C tools/lint -o $(CURDIR)/$(TOOLS)/ tool
+	@touch $@
+
+# Files in mk/ add the build tags of their suites to LINT_TAGS.
+LINT_TAGS := failpoints
+comma := ,
+lint: $(TOOLS)/golangci-lint
+	$(TOOLS)/golangci-lint run --build-tags $(subst $() ,$(comma),$(strip $(LINT_TAGS))) ./...
+	$(TOOLS)/golangci-lint run ./internal/failpoint/...
+
+demo: need-root build harness
+	$(GO_BUILD) -o $(TEST_BIN)/ ./integration/demo
+	SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin $(TEST_BIN)/demo
+
+clean:
+	rm -rf bin dist
+
+need-go:
+	@command -v $(GO) >/dev/null || { echo 'Go is missing: install it from https://go.dev/dl/ and put it on PATH (sudo resets PATH: try sudo env "PATH=$$PATH" make).' >&2; exit 1; }
+
+need-cc:
+	@printf '#include <stdlib.h>\n' | $$($(GO) env CC) -E - >/dev/null 2>&1 || { echo 'runc and the race detector need a C compiler and the C headers: apt-get install gcc libc6-dev, or dnf install gcc.' >&2; exit 1; }
+
+need-root:
+	@[ "$$(id -u)" = 0 ] || { echo 'Running containers needs root: sudo env "PATH=$$PATH" make $(MAKECMDGOALS)' >&2; exit 1; }
+
+include $(wildcard mk/*.mk)
