@@ -1,0 +1,11 @@
+// Command containerd-shim-sandbox-keeper holds one pod's processes, streams and
+// connections. containerd-shim-sandbox-v2 starts it.
+package main
+
+import (
+	"os"
+
+	"github.com/sandboxshim/sandboxshim/shim/keeper"
+)
+
+func main() { os.Exit(keeper.Main(os.Args[1:])) }

@@ -1,0 +1,92 @@
+// Package bundle knows the directory that containerd makes for each task.
+package bundle
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/containerd/containerd/v2/defaults"
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// Dir is the path of a bundle.
+type Dir string
+
+// Join returns the path of a file in the bundle.
+func (d Dir) Join(name string) string { return filepath.Join(string(d), name) }
+
+// Rootfs returns where the root file system is mounted.
+func (d Dir) Rootfs() string { return d.Join("rootfs") }
+
+// Log returns the FIFO that containerd copies to its own log.
+func (d Dir) Log() string { return d.Join("log") }
+
+// Private returns the shim's own directory in the bundle, or a file in it.
+func (d Dir) Private(name string) string { return filepath.Join(string(d), "sandbox-shim", name) }
+
+// Work returns a directory of the task's that is on disk, if containerd gave it one.
+func (d Dir) Work() string {
+	if _, err := os.Stat(d.Join("work")); err != nil {
+		return d.Private("")
+	}
+	return d.Join("work")
+}
+
+// ContainerdRoot returns the root directory of the containerd that made the
+// bundle. The work link reveals it: <root>/io.containerd.runtime.v2.task/<namespace>/<id>.
+func (d Dir) ContainerdRoot() string {
+	work, err := os.Readlink(d.Join("work"))
+	plugin := filepath.Dir(filepath.Dir(work))
+	if err != nil || !filepath.IsAbs(work) || filepath.Base(plugin) != "io.containerd.runtime.v2.task" {
+		return defaults.DefaultRootDir
+	}
+	return filepath.Dir(plugin)
+}
+
+// Spec is the little that the shim needs of config.json.
+type Spec struct {
+	Annotations map[string]string `json:"annotations"`
+	Linux       struct {
+		CgroupsPath string                 `json:"cgroupsPath"`
+		Namespaces  []specs.LinuxNamespace `json:"namespaces"`
+	} `json:"linux"`
+}
+
+// Spec reads config.json.
+func (d Dir) Spec() (Spec, error) {
+	var spec Spec
+	path := d.Join("config.json")
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return spec, fmt.Errorf("read the container's spec: %w", err)
+	}
+	if err := json.Unmarshal(content, &spec); err != nil {
+		return spec, fmt.Errorf("parse %s: %w", path, err)
+	}
+	return spec, nil
+}
+
+// Group returns the name that the tasks of one keeper share.
+func (s Spec) Group(id string) string {
+	for _, key := range []string{"io.containerd.runc.v2.group", "io.kubernetes.cri.sandbox-id"} {
+		if group, ok := s.Annotations[key]; ok {
+			return group
+		}
+	}
+	return id
+}
+
+// Name returns the name that nerdctl gave the container, if any.
+func (s Spec) Name() string { return s.Annotations["nerdctl/name"] }
+
+// SharesPids reports whether the container's processes can outlive its init.
+func (s Spec) SharesPids() bool {
+	for _, ns := range s.Linux.Namespaces {
+		if ns.Type == specs.PIDNamespace {
+			return ns.Path != ""
+		}
+	}
+	return true
+}

@@ -1,0 +1,169 @@
+package wire
+
+import "time"
+
+// Welcome tells a keeper that the server has restored its pod.
+type Welcome struct {
+	Pid uint32
+}
+
+func (*Welcome) kind() uint8     { return kindWelcome }
+func (m *Welcome) fields() []any { return []any{&m.Pid} }
+
+// Pong answers Ping.
+type Pong struct{}
+
+func (*Pong) kind() uint8   { return kindPong }
+func (*Pong) fields() []any { return nil }
+
+// Commit changes what the keeper stores and answers a call, all or nothing.
+type Commit struct {
+	Records  []Record // an empty value deletes
+	Answers  []Answer // an empty response deletes
+	Settled  []string // processes whose Exited need not be sent again
+	Call     uint64   // if not zero, the call that Response answers
+	Response []byte   // a ttrpc response
+}
+
+func (*Commit) kind() uint8 { return kindCommit }
+func (m *Commit) fields() []any {
+	return []any{list[Record, *Record]{&m.Records}, list[Answer, *Answer]{&m.Answers}, &m.Settled, &m.Call, &m.Response}
+}
+
+// Answer is a response that the keeper gives without asking the server.
+type Answer struct {
+	Method   string
+	Payload  []byte // the request that it answers
+	Response []byte
+	While    string // if set, the answer holds until this process exits
+}
+
+func (m *Answer) fields() []any { return []any{&m.Method, &m.Payload, &m.Response, &m.While} }
+
+// Run runs a command as the keeper's child, and answers when it has exited.
+//
+// Run, Launch and Signal happen once for each Call and Step: a repeat gets the
+// first one's result, for as long as the call is unanswered. With Call zero
+// nothing is remembered.
+type Run struct {
+	Call    uint64
+	Step    string
+	Path    string
+	Args    []string // without the program's name
+	Dir     string
+	LogFile string        // read into the result, then removed
+	Timeout time.Duration // zero for none
+}
+
+func (*Run) kind() uint8 { return kindRun }
+func (m *Run) fields() []any {
+	return []any{&m.Call, &m.Step, &m.Path, &m.Args, &m.Dir, &m.LogFile, &m.Timeout}
+}
+
+// Launch runs a command that leaves a process behind, and adopts that process.
+// On failure nothing is kept.
+type Launch struct {
+	Run     Run
+	Process string // the name by which later messages know it
+	PidFile string // where the command writes the pid
+	Journal string // if set, gets the Exited frame before the process is reaped
+	Stdio   Stdio
+}
+
+func (*Launch) kind() uint8 { return kindLaunch }
+func (m *Launch) fields() []any {
+	return []any{&m.Run, &m.Process, &m.PidFile, &m.Journal, &m.Stdio}
+}
+
+// Stdio says where a launched process reads and writes. An empty path is /dev/null.
+type Stdio struct {
+	Stdin          string // a FIFO
+	Stdout, Stderr string // FIFOs, or files to append to
+	ConsoleSocket  string // if set, the process has a terminal, whose master arrives here
+	UID, GID       uint32 // the owner of the pipes
+	SpoolDir       string
+	SpoolLimit     int64 // bytes for each stream
+	Logger         Logger
+}
+
+func (m *Stdio) fields() []any {
+	return []any{&m.Stdin, &m.Stdout, &m.Stderr, &m.ConsoleSocket, &m.UID, &m.GID, &m.SpoolDir, &m.SpoolLimit, &m.Logger}
+}
+
+// Logger is a program that the keeper starts as the reader of the output FIFOs.
+type Logger struct {
+	Path       string // empty for none
+	Args, Env  []string
+	MustSignal bool // closing the ready descriptor is not enough: it must write a byte
+}
+
+func (m *Logger) fields() []any { return []any{&m.Path, &m.Args, &m.Env, &m.MustSignal} }
+
+// Interrupt kills the commands that are running for a call.
+type Interrupt struct {
+	Call uint64
+}
+
+func (*Interrupt) kind() uint8     { return kindInterrupt }
+func (m *Interrupt) fields() []any { return []any{&m.Call} }
+
+// Signal signals a launched process, unless it has exited.
+type Signal struct {
+	Call    uint64
+	Step    string
+	Process string
+	Signal  uint32
+}
+
+func (*Signal) kind() uint8     { return kindSignal }
+func (m *Signal) fields() []any { return []any{&m.Call, &m.Step, &m.Process, &m.Signal} }
+
+// Sample names files to read at the moment that a process exits.
+type Sample struct {
+	Process string
+	Files   []string
+}
+
+func (*Sample) kind() uint8     { return kindSample }
+func (m *Sample) fields() []any { return []any{&m.Process, &m.Files} }
+
+// Resize sets the size of a process's terminal, if it has one.
+type Resize struct {
+	Process       string
+	Width, Height uint32
+}
+
+func (*Resize) kind() uint8     { return kindResize }
+func (m *Resize) fields() []any { return []any{&m.Process, &m.Width, &m.Height} }
+
+// CloseStdin lets a process's input end when its client's does.
+type CloseStdin struct {
+	Process string
+}
+
+func (*CloseStdin) kind() uint8     { return kindCloseStdin }
+func (m *CloseStdin) fields() []any { return []any{&m.Process} }
+
+// Seal ends a process's output after what has been written so far, although
+// others may still hold it open.
+type Seal struct {
+	Process string
+}
+
+func (*Seal) kind() uint8     { return kindSeal }
+func (m *Seal) fields() []any { return []any{&m.Process} }
+
+// Release kills a process if need be, and forgets it. It answers when the output
+// has reached its reader, or the reader is gone or stalled.
+type Release struct {
+	Process string
+}
+
+func (*Release) kind() uint8     { return kindRelease }
+func (m *Release) fields() []any { return []any{&m.Process} }
+
+// Measure asks how much output is spooled.
+type Measure struct{}
+
+func (*Measure) kind() uint8   { return kindMeasure }
+func (*Measure) fields() []any { return nil }

@@ -1,0 +1,159 @@
+// Package runtime is what the shim knows of the OCI runtime's command line and
+// of a container's cgroup. It starts no process: the keeper does.
+package runtime
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"github.com/containerd/errdefs"
+
+	"github.com/sandboxshim/sandboxshim/internal/settings"
+)
+
+const (
+	defaultBinary = "runc"
+	defaultRoot   = "/run/containerd/runc"
+)
+
+// OCI is the OCI runtime of one container. It is stored with the task.
+type OCI struct {
+	Path          string `json:"path"`
+	Root          string `json:"root"`
+	SystemdCgroup bool   `json:"systemd_cgroup,omitempty"`
+	NoPivotRoot   bool   `json:"no_pivot_root,omitempty"`
+	NoNewKeyring  bool   `json:"no_new_keyring,omitempty"`
+	CriuWorkPath  string `json:"criu_work_path,omitempty"`
+	// Native says that the runtime is runc or crun itself. Their containers are
+	// plain processes in a cgroup, which can be signalled and listed without them.
+	Native bool `json:"native,omitempty"`
+}
+
+// Resolve finds the runtime that the options ask for, on searchPath if need be.
+// cgroupsPath is from the container's spec.
+func Resolve(options settings.Runtime, namespace, cgroupsPath, searchPath string) (OCI, error) {
+	name, root := options.BinaryName, options.Root
+	if name == "" {
+		name = defaultBinary
+	}
+	if root == "" {
+		root = defaultRoot
+	}
+	path, err := lookPath(name, searchPath)
+	if err != nil {
+		return OCI{}, fmt.Errorf("OCI runtime %q: %w", name, err)
+	}
+	base := filepath.Base(path)
+	return OCI{
+		Path:          path,
+		Root:          filepath.Join(root, namespace),
+		SystemdCgroup: usesSystemd(options, cgroupsPath),
+		NoPivotRoot:   options.NoPivotRoot,
+		NoNewKeyring:  options.NoNewKeyring,
+		CriuWorkPath:  options.CriuWorkPath,
+		Native:        (base == "runc" || base == "crun") && isCompiled(path),
+	}, nil
+}
+
+// usesSystemd infers the driver from a slice:prefix:name path unless it is set,
+// because nerdctl sends no options to a runtime that it does not know.
+func usesSystemd(options settings.Runtime, cgroupsPath string) bool {
+	if options.SystemdCgroup != nil {
+		return *options.SystemdCgroup
+	}
+	if filepath.IsAbs(cgroupsPath) || strings.Count(cgroupsPath, ":") != 2 {
+		return false
+	}
+	if options.FromRuncOptions {
+		// The caller may have meant false, and certainly did if there is no systemd.
+		_, err := os.Stat("/run/systemd/system")
+		return err == nil
+	}
+	return true
+}
+
+// lookPath is exec.LookPath for another process's PATH.
+func lookPath(name, searchPath string) (string, error) {
+	if strings.Contains(name, "/") {
+		return exec.LookPath(name)
+	}
+	for _, dir := range filepath.SplitList(searchPath) {
+		if !filepath.IsAbs(dir) {
+			continue
+		}
+		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("%w (%s)", exec.ErrNotFound, searchPath)
+}
+
+// isCompiled tells a program from a wrapper script of the same name.
+func isCompiled(path string) bool {
+	f, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	var magic [4]byte
+	_, err = io.ReadFull(f, magic[:])
+	return err == nil && string(magic[:]) == "\x7fELF"
+}
+
+// Args returns the runtime's arguments for a command that logs to logFile.
+func (r OCI) Args(logFile string, command ...string) []string {
+	args := []string{"--root", r.Root}
+	if logFile != "" {
+		args = append(args, "--log", logFile, "--log-format", "json")
+	}
+	if r.SystemdCgroup {
+		args = append(args, "--systemd-cgroup")
+	}
+	return append(args, command...)
+}
+
+// Failure describes a failed command by the runtime's own last error, which
+// callers parse, or else by what it printed, or else by how it ended.
+func Failure(verb string, log, output []byte, ending string) error {
+	var cause string
+	for line := range bytes.Lines(log) {
+		var entry struct{ Level, Msg string }
+		if json.Unmarshal(line, &entry) == nil && (entry.Level == "error" || entry.Level == "fatal") {
+			cause = strings.TrimSpace(entry.Msg)
+		}
+	}
+	if cause == "" {
+		const maxQuoted = 4096
+		cause = ending
+		if output = bytes.TrimSpace(output); len(output) > 0 {
+			cause += ": " + string(output[max(len(output)-maxQuoted, 0):])
+		}
+	}
+	err := errors.New("OCI runtime " + verb + " failed: " + cause)
+	if (verb == "kill" || verb == "delete") && meansGone(verb, cause) {
+		return errors.Join(err, errdefs.ErrNotFound)
+	}
+	return err
+}
+
+// meansGone recognises the words of runc, crun and runsc for a container that
+// has ended or was removed. They have no exit code for it.
+func meansGone(verb, cause string) bool {
+	phrases := []string{"does not exist", "/status`: no such file"}
+	if verb == "kill" {
+		phrases = append(phrases, "not running", "no such process", "already finished")
+	}
+	for _, phrase := range phrases {
+		if strings.Contains(strings.ToLower(cause), phrase) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,49 @@
+package shim
+
+import (
+	"context"
+	"os"
+	"strings"
+	"time"
+
+	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sandboxshim/sandboxshim/task"
+)
+
+// nudgeLimit is how long a live keeper gets to drop a task that was cleaned up without it.
+const nudgeLimit = 250 * time.Millisecond
+
+// deleteTask cleans up the task in the working directory and prints its exit.
+// containerd runs it when it has lost a shim, and after every ordinary Delete.
+func deleteTask(ctx context.Context, in invocation) error {
+	exit, socket, err := task.Salvage(ctx)
+	if err != nil {
+		return err
+	}
+	if socket != "" {
+		nudge(ctx, socket, in.id)
+	} else if address, err := os.ReadFile(addressFile); err == nil {
+		socket = strings.TrimPrefix(string(address), "unix://")
+	}
+	if _, err := os.Stat(socket); err == nil {
+		_ = withoutStaleSocket(socket, func() error { return nil })
+	}
+
+	reply, err := proto.Marshal(exit)
+	if err == nil {
+		_, err = os.Stdout.Write(reply)
+	}
+	return err
+}
+
+// nudge tells a keeper that is alive after all. Its server then finds the task cleaned up.
+func nudge(ctx context.Context, socket, id string) {
+	ctx, cancel := context.WithTimeout(ctx, nudgeLimit)
+	defer cancel()
+	if client, err := dialKeeper(ctx, socket); err == nil {
+		defer client.Close()
+		_, _ = taskapi.NewTTRPCTaskClient(client).Delete(ctx, &taskapi.DeleteRequest{ID: id})
+	}
+}

@@ -1,0 +1,181 @@
+package keeper
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"os"
+	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/frames"
+)
+
+// clientWait is how long the keeper stays for an announced connection.
+const clientWait = 10 * time.Second
+
+// client is a connection from containerd.
+type client struct {
+	sender    *wire.Sender
+	requests  int
+	probeDue  bool // there has been Connect and nothing else
+	dismissed bool // its last request was Shutdown
+}
+
+func (c *client) respond(stream uint32, response []byte) {
+	c.sender.Write(func(b []byte) []byte { return frames.AppendResponse(b, stream, response) })
+}
+
+// call is a request that waits for a server's answer.
+type call struct {
+	wire.Call
+	client   *client
+	stream   uint32
+	deadline time.Time
+	sent     bool
+	steps    map[string]*step
+}
+
+// question and answer are a request and the response that the server left for it.
+type question struct{ method, payload string }
+
+type answer struct {
+	response []byte
+	while    string
+}
+
+func (k *keeper) acceptClients(listener *os.File) {
+	for {
+		conn, _, err := unixsock.Accept(listener)
+		if err != nil {
+			logf("accept: %v", err)
+			return
+		}
+		c := &client{sender: wire.NewSender(conn)}
+		k.mu.Lock()
+		k.clients[c] = struct{}{}
+		k.mu.Unlock()
+		go k.serveClient(c, conn)
+	}
+}
+
+func (k *keeper) serveClient(c *client, conn *os.File) {
+	defer k.dropClient(c)
+	defer conn.Close()
+	r := bufio.NewReaderSize(conn, wire.BufferSize)
+	for {
+		req, err := frames.ReadRequest(r)
+		if errors.Is(err, wire.ErrMalformed) || errors.Is(err, wire.ErrOversized) {
+			logf("closing a connection: %v", err)
+		}
+		if err != nil || !k.handleRequest(c, &req) {
+			return
+		}
+	}
+}
+
+// handleRequest reports false if the keeper takes no more requests.
+func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.leaving {
+		return false
+	}
+	if string(req.Service) == wire.KeeperService && string(req.Method) == wire.MethodJoin {
+		k.expectClient()
+		c.respond(req.Stream, nil)
+		return true
+	}
+
+	method := string(req.Method)
+	if c.probeDue && method == "Pids" {
+		method = wire.MethodProbe
+	}
+	c.probeDue = method == "Connect" && (c.requests == 0 || c.probeDue)
+	c.dismissed = method == "Shutdown"
+	if c.requests++; c.requests == 1 && k.expected > 0 {
+		k.expected--
+	}
+
+	if c.dismissed {
+		c.respond(req.Stream, nil)
+		k.leaveIfDone()
+	} else if a, ok := k.answers[question{method, string(req.Payload)}]; ok && !k.hasExited(a.while) {
+		c.respond(req.Stream, a.response)
+	} else {
+		k.forward(c, method, req)
+	}
+	return true
+}
+
+func (k *keeper) forward(c *client, method string, req *frames.Request) {
+	k.lastCall++
+	pending := &call{
+		Call:   wire.Call{ID: k.lastCall, Service: string(req.Service), Method: method, Payload: bytes.Clone(req.Payload)},
+		client: c,
+		stream: req.Stream,
+	}
+	if req.Timeout != 0 {
+		pending.deadline = time.Now().Add(req.Timeout)
+	}
+	k.calls[pending.ID] = pending
+	k.sendCall(pending)
+}
+
+func (k *keeper) sendCall(c *call) {
+	if k.link == nil {
+		return
+	}
+	if !c.deadline.IsZero() {
+		c.Timeout = max(time.Until(c.deadline), 1)
+	}
+	c.sent = true
+	k.report(&c.Call)
+}
+
+func (k *keeper) finishCall(id uint64, response []byte) {
+	c := k.calls[id]
+	if c == nil {
+		return
+	}
+	delete(k.calls, id)
+	if !c.Abandoned {
+		c.client.respond(c.stream, response)
+	}
+}
+
+// dropClient forgets a closed connection. A call that a server may have begun
+// stays, for a server to complete or undo.
+func (k *keeper) dropClient(c *client) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	delete(k.clients, c)
+	for id, pending := range k.calls {
+		switch {
+		case pending.client != c:
+		case pending.sent:
+			pending.Abandoned = true
+			k.report(&wire.Abandon{Call: id})
+		default:
+			delete(k.calls, id)
+		}
+	}
+	k.leaveIfDone()
+}
+
+// expectClient keeps the keeper from leaving between a start command and the
+// connection that containerd then makes.
+func (k *keeper) expectClient() {
+	k.expected++
+	if k.expiry != nil {
+		k.expiry.Reset(clientWait)
+		return
+	}
+	k.expiry = time.AfterFunc(clientWait, func() {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.expected = 0
+		k.leaveIfDone()
+	})
+}

@@ -1,0 +1,81 @@
+package stdio
+
+import (
+	"errors"
+	"os"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+// spool is a queue of bytes on disk: a ring in an unlinked file, which exists
+// only while it holds something. Bytes leave their place only when they have
+// reached the next, so a failed write loses none.
+type spool struct {
+	dir   string
+	limit int64
+
+	file *os.File
+	head int64        // offset of the oldest byte
+	size atomic.Int64 // also read by other goroutines
+}
+
+func (s *spool) empty() bool { return s.size.Load() == 0 }
+func (s *spool) full() bool  { return s.size.Load() >= s.limit }
+
+// fill moves up to limit bytes from a pipe into the spool, which must not be full.
+func (s *spool) fill(pipe, limit int) (int, error) {
+	switch events := poll(pipe, unix.POLLIN); {
+	case events == 0:
+		return 0, unix.EAGAIN
+	case events&unix.POLLIN == 0:
+		return 0, nil
+	}
+	if s.file == nil {
+		f, err := os.CreateTemp(s.dir, "spool-")
+		if err != nil {
+			return 0, err
+		}
+		_ = os.Remove(f.Name())
+		s.file = f
+	}
+	size := s.size.Load()
+	tail := (s.head + size) % s.limit
+	room := min(int64(limit), s.limit-size, s.limit-tail)
+	n, err := unix.Splice(pipe, nil, descriptor(s.file), &tail, int(room), unix.SPLICE_F_NONBLOCK)
+	if err != nil {
+		return 0, err
+	}
+	s.size.Add(int64(n))
+	return int(n), nil
+}
+
+// drain moves the oldest bytes to a pipe. It copies: splice would lend the pipe
+// pages that the ring overwrites later.
+func (s *spool) drain(pipe int) error {
+	buf := buffers.Get().(*buffer)
+	defer buffers.Put(buf)
+	chunk := buf[:min(int64(len(buf)), s.size.Load(), s.limit-s.head)]
+	if _, err := s.file.ReadAt(chunk, s.head); err != nil {
+		return err
+	}
+	n, err := unix.Write(pipe, chunk)
+	if errors.Is(err, unix.EAGAIN) {
+		return errFull
+	} else if err != nil {
+		return err
+	}
+	s.head = (s.head + int64(n)) % s.limit
+	if s.size.Add(-int64(n)) == 0 {
+		s.discard()
+	}
+	return nil
+}
+
+func (s *spool) discard() {
+	if s.file != nil {
+		_ = s.file.Close()
+	}
+	s.file, s.head = nil, 0
+	s.size.Store(0)
+}

@@ -1,0 +1,67 @@
+package stdio
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+)
+
+// masterWait is generous: the runtime sends the master before it exits.
+const masterWait = 5 * time.Second
+
+// receiveMaster takes a terminal's master from the runtime's console socket.
+func receiveMaster(listener *os.File) (*os.File, error) {
+	deadline := time.Now().Add(masterWait)
+	_ = listener.SetDeadline(deadline)
+	conn, _, err := unixsock.Accept(listener)
+	if err != nil {
+		return nil, fmt.Errorf("the runtime did not connect: %w", err)
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(deadline)
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+
+	var name [256]byte
+	control := make([]byte, unix.CmsgSpace(4))
+	var size int
+	var recvErr error
+	err = raw.Read(func(fd uintptr) bool {
+		_, size, _, _, recvErr = unix.Recvmsg(int(fd), name[:], control, unix.MSG_CMSG_CLOEXEC)
+		return !errors.Is(recvErr, unix.EAGAIN)
+	})
+	if err = errors.Join(err, recvErr); err != nil {
+		return nil, err
+	}
+	messages, err := unix.ParseSocketControlMessage(control[:size])
+	if err != nil || len(messages) == 0 {
+		return nil, errors.New("the runtime sent no descriptor")
+	}
+	fds, err := unix.ParseUnixRights(&messages[0])
+	if err != nil || len(fds) == 0 {
+		return nil, errors.New("the runtime sent no descriptor")
+	}
+	_ = unix.SetNonblock(fds[0], true)
+	return os.NewFile(uintptr(fds[0]), "terminal"), nil
+}
+
+// Resize sets the size of the terminal. Without one, or after its end, it does nothing.
+func (s *Set) Resize(width, height uint16) error {
+	if s.terminal == nil {
+		return nil
+	}
+	raw, err := s.terminal.file.SyscallConn()
+	if err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Col: width, Row: height})
+		})
+	}
+	return err
+}

@@ -1,0 +1,192 @@
+package keeper
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/frames"
+)
+
+const (
+	// A server that has work and is silent for this many heartbeats is replaced.
+	// Counting beats, not time, spares it when the whole machine was paused.
+	heartbeat  = 500 * time.Millisecond
+	patience   = 6
+	maxDoubles = 3 // of the patience, while one server after another fails to come up
+
+	minRetry = 2 * time.Millisecond
+	maxRetry = time.Second
+	// giveUpAfter is the number of failed starts after which a keeper with
+	// nothing to lose tells its callers.
+	giveUpAfter = 8
+)
+
+// link is a connection to one server.
+type link struct {
+	sender   *wire.Sender
+	launcher *launcher
+	pid      int // known from Welcome
+
+	watchdog *time.Timer
+	watching bool
+	silent   int // heartbeats
+	patience int
+	// The latest call when the last Ping was sent, and when the last answered one was.
+	pingedAfter, heardAfter uint64
+}
+
+// keepLinked connects to a server, and to the next when that one ends.
+func (k *keeper) keepLinked(l *launcher) {
+	failures, retry := 0, minRetry
+	for {
+		conn, err := l.connect()
+		if err == nil {
+			if k.converse(conn, &link{launcher: l, patience: patience << min(failures, maxDoubles)}) {
+				failures, retry = 0, minRetry
+				continue
+			}
+			err = l.failed()
+		}
+		if !errors.Is(err, rendezvous.ErrClaimed) {
+			if failures++; failures%giveUpAfter == 0 {
+				k.serverUnavailable(err)
+			}
+		}
+		time.Sleep(retry)
+		retry = min(2*retry, maxRetry)
+	}
+}
+
+// converse serves one server until it ends, and reports whether it took the pod on.
+func (k *keeper) converse(conn *os.File, l *link) (welcomed bool) {
+	defer conn.Close()
+	l.sender = wire.NewSender(conn)
+	k.attach(l)
+	defer k.detach(l)
+
+	r := bufio.NewReaderSize(conn, wire.BufferSize)
+	for {
+		frame, err := wire.ReadFrame(r)
+		if err != nil {
+			return welcomed
+		}
+		if w, ok := frame.Message.(*wire.Welcome); ok {
+			welcomed = true
+			l.launcher.served(int(w.Pid))
+		}
+		k.obey(l, frame)
+	}
+}
+
+// attach tells a new server everything.
+func (k *keeper) attach(l *link) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.link = l
+	k.report(&k.hello)
+	for key, value := range k.records {
+		k.report(&wire.Record{Key: key, Value: value})
+	}
+	for _, p := range k.processes {
+		if p.exit != nil && !p.settled {
+			k.report(p.exit)
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(k.calls)) {
+		k.sendCall(k.calls[id])
+	}
+	k.report(&wire.Synced{})
+	if k.terminating {
+		k.report(&wire.Terminating{})
+	}
+}
+
+func (k *keeper) detach(l *link) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.link = nil
+	l.watchdog.Stop()
+	if l.pid != 0 {
+		for _, c := range k.calls {
+			c.Crashes++
+		}
+	}
+}
+
+// report sends a message to the server, if there is one. The caller holds mu.
+func (k *keeper) report(m wire.Message) {
+	l := k.link
+	if l == nil {
+		return
+	}
+	l.sender.Send(m)
+	k.watch(l)
+}
+
+// watch starts the heartbeat, which runs only while the server owes us something.
+func (k *keeper) watch(l *link) {
+	if l.watching {
+		return
+	}
+	l.watching = true
+	if l.watchdog == nil {
+		l.watchdog = time.AfterFunc(heartbeat, func() { k.beat(l) })
+	} else {
+		l.watchdog.Reset(heartbeat)
+	}
+}
+
+func (k *keeper) beat(l *link) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	l.watching = false
+	if k.link != l || !k.awaitsServer() {
+		l.silent = 0
+		return
+	}
+	if l.silent++; l.silent > l.patience {
+		l.silent = 0
+		go l.launcher.kill(l.pid)
+	}
+	l.pingedAfter = k.lastCall
+	k.report(&wire.Ping{})
+}
+
+func (k *keeper) awaitsServer() bool {
+	for _, c := range k.calls {
+		// Every running container has a Wait, so one counts only until the
+		// server has shown life after getting it.
+		if c.Method != "Wait" || c.Abandoned || c.ID > k.link.heardAfter {
+			return true
+		}
+	}
+	for _, p := range k.processes {
+		if p.exit != nil && !p.settled {
+			return true
+		}
+	}
+	return k.link.pid == 0
+}
+
+// serverUnavailable fails the calls of a keeper that has no task yet. With a
+// task it never does: containerd takes a failed Wait or State for an exit.
+func (k *keeper) serverUnavailable(cause error) {
+	message := fmt.Sprintf("the shim's server does not start: %v", cause)
+	logf("%s", message)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if len(k.records) > 0 {
+		return
+	}
+	for id := range k.calls {
+		k.finishCall(id, frames.Unavailable(message))
+	}
+	k.leaveIfDone()
+}

@@ -1,0 +1,175 @@
+package keeper
+
+import (
+	"errors"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/descriptors"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
+)
+
+var (
+	errUnsupported = errors.New("this keeper does not know the order")
+	errInterrupted = errors.New("interrupted")
+)
+
+// step is an order that must happen only once, however many servers give it.
+type step struct {
+	done      chan struct{}
+	result    wire.Result
+	cancel    chan struct{}
+	interrupt func()
+}
+
+// obey carries out a frame from the server. What may take time runs aside, so
+// the next frame is not held up.
+func (k *keeper) obey(l *link, frame wire.Frame) {
+	reply := func(r wire.Result) {
+		if frame.Sequence != 0 {
+			l.sender.Write(wire.Frame{Sequence: frame.Sequence, Message: &r}.Append)
+		}
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	l.silent = 0
+
+	var result wire.Result
+	switch m := frame.Message.(type) {
+	case *wire.Run:
+		k.once(m.Call, m.Step, reply, func(cancel <-chan struct{}) wire.Result { return k.runCommand(m, [3]*os.File{}, cancel) })
+		return
+	case *wire.Launch:
+		k.once(m.Run.Call, m.Run.Step, reply, func(cancel <-chan struct{}) wire.Result { return k.launch(m, cancel) })
+		return
+	case *wire.Signal:
+		p := k.processes[m.Process]
+		k.once(m.Call, m.Step, reply, func(<-chan struct{}) wire.Result { return p.signal(unix.Signal(m.Signal)) })
+		return
+	case *wire.Release:
+		k.release(m.Process, reply)
+		return
+
+	case *wire.Welcome:
+		l.pid, l.patience = int(m.Pid), patience
+	case *wire.Pong:
+		l.heardAfter = l.pingedAfter
+	case *wire.Commit:
+		k.commit(m)
+	case *wire.Interrupt:
+		if c := k.calls[m.Call]; c != nil {
+			for _, s := range c.steps {
+				s.interrupt()
+			}
+		}
+	case *wire.Sample:
+		if p := k.processes[m.Process]; p != nil {
+			p.samples = m.Files
+		}
+	case *wire.Resize:
+		if p := k.processes[m.Process]; p != nil {
+			result = outcome(p.stdio.Resize(uint16(m.Width), uint16(m.Height)))
+		}
+	case *wire.CloseStdin:
+		if p := k.processes[m.Process]; p != nil {
+			p.stdio.CloseStdin()
+		}
+	case *wire.Seal:
+		if p := k.processes[m.Process]; p != nil {
+			p.stdio.Seal()
+		}
+	case *wire.Measure:
+		for _, p := range k.processes {
+			result.Spooled += p.stdio.Spooled()
+		}
+	default:
+		result = outcome(errUnsupported)
+	}
+	reply(result)
+}
+
+func (k *keeper) commit(m *wire.Commit) {
+	for _, r := range m.Records {
+		if len(r.Value) == 0 {
+			delete(k.records, r.Key)
+		} else {
+			k.records[r.Key] = r.Value
+		}
+	}
+	for _, a := range m.Answers {
+		if q := (question{a.Method, string(a.Payload)}); len(a.Response) == 0 {
+			delete(k.answers, q)
+		} else {
+			k.answers[q] = answer{a.Response, a.While}
+		}
+	}
+	for _, name := range m.Settled {
+		if p := k.processes[name]; p != nil {
+			p.settled = true
+		}
+	}
+	k.finishCall(m.Call, m.Response)
+	k.leaveIfDone()
+}
+
+// once does work unless this step of the call has been begun before, and
+// replies with the result either way. The caller holds mu.
+func (k *keeper) once(callID uint64, name string, reply func(wire.Result), work func(cancel <-chan struct{}) wire.Result) {
+	c := k.calls[callID]
+	if c != nil && c.steps[name] != nil {
+		earlier := c.steps[name]
+		go func() {
+			<-earlier.done
+			reply(earlier.result)
+		}()
+		return
+	}
+	s := &step{done: make(chan struct{}), cancel: make(chan struct{})}
+	s.interrupt = sync.OnceFunc(func() { close(s.cancel) })
+	if c != nil {
+		if c.steps == nil {
+			c.steps = map[string]*step{}
+		}
+		c.steps[name] = s
+	}
+	k.aside(func() {
+		s.result = work(s.cancel)
+		close(s.done)
+		reply(s.result)
+	})
+}
+
+// aside runs work in the background and keeps the keeper until it ends. The
+// caller holds mu.
+func (k *keeper) aside(work func()) {
+	k.busy++
+	go func() {
+		work()
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.busy--
+		k.leaveIfDone()
+	}()
+}
+
+// outcome turns an error, or nil, into a result.
+func outcome(err error) wire.Result {
+	if err == nil {
+		return wire.Result{}
+	}
+	result := wire.Result{Fault: wire.FaultOther, Message: err.Error()}
+	switch {
+	case errors.Is(err, errUnsupported):
+		result.Fault = wire.FaultUnsupported
+	case errors.Is(err, child.ErrExited):
+		result.Fault = wire.FaultGone
+	case errors.Is(err, errInterrupted):
+		result.Fault = wire.FaultInterrupted
+	case errors.Is(err, descriptors.ErrExhausted), errors.Is(err, unix.EMFILE):
+		result.Fault = wire.FaultExhausted
+	}
+	return result
+}

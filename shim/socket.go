@@ -1,0 +1,110 @@
+package shim
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/ttrpc"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+)
+
+// joinLimit is how long a running keeper may take to answer.
+const joinLimit = 10 * time.Second
+
+// socketPath names a pod's socket as containerd's tools expect. The package
+// that they do it with would slow every start of this program.
+func socketPath(dir string, in invocation) string {
+	return hashedPath(dir, filepath.Join(in.address, in.namespace, in.id))
+}
+
+func hashedPath(dir, name string) string {
+	return filepath.Join(dir, fmt.Sprintf("%x", sha256.Sum256([]byte(name))))
+}
+
+// joinOrListen returns the socket of the pod's keeper. If there is no keeper, it
+// also returns a listener for a new one.
+func joinOrListen(ctx context.Context, path string) (string, *os.File, error) {
+	ctx, cancel := context.WithTimeout(ctx, joinLimit)
+	defer cancel()
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return "", nil, err
+	}
+	for {
+		listener, err := listenIfVacant(path)
+		if !errors.Is(err, unix.EADDRINUSE) {
+			return path, listener, err
+		}
+		switch err = join(ctx, path); {
+		case err == nil:
+			return path, nil, nil
+		case status.Code(err) == codes.Unimplemented:
+			// Another runtime's shim has the pod. Joining it would lose our promises.
+			path = hashedPath(filepath.Dir(path), path+version.RuntimeName)
+		case ctx.Err() != nil:
+			return "", nil, fmt.Errorf("the keeper at %s does not answer: %w", path, err)
+		default: // it was leaving
+			time.Sleep(time.Millisecond)
+		}
+	}
+}
+
+// listenIfVacant fails with EADDRINUSE if the socket is live, and replaces a stale one.
+func listenIfVacant(path string) (listener *os.File, err error) {
+	err = withoutStaleSocket(path, func() error {
+		listener, err = unixsock.Listen(path)
+		return err
+	})
+	return listener, err
+}
+
+// withoutStaleSocket removes a socket that nobody listens on, then calls f. A
+// lock keeps it from taking another's new socket for stale between bind and listen.
+func withoutStaleSocket(path string, f func() error) error {
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Flock(int(dir.Fd()), unix.LOCK_EX)
+	}
+	if err != nil {
+		return &os.PathError{Op: "lock", Path: dir.Name(), Err: err}
+	}
+	if conn, err := unixsock.Dial(path); err == nil {
+		_ = conn.Close()
+	} else if errors.Is(err, unix.ECONNREFUSED) {
+		_ = os.Remove(path)
+	}
+	return f()
+}
+
+func join(ctx context.Context, path string) error {
+	client, err := dialKeeper(ctx, path)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	return client.Call(ctx, wire.KeeperService, wire.MethodJoin, &emptypb.Empty{}, &emptypb.Empty{})
+}
+
+func dialKeeper(ctx context.Context, path string) (*ttrpc.Client, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
+	if err != nil {
+		return nil, err
+	}
+	return ttrpc.NewClient(conn), nil
+}

@@ -1,0 +1,179 @@
+package shim
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	goruntime "runtime"
+	"strconv"
+	"strings"
+
+	"github.com/containerd/containerd/v2/pkg/identifiers"
+	"github.com/containerd/containerd/v2/pkg/schedcore"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/runtime"
+)
+
+// addressFile is where containerd 1.7 looks for a shim when it restarts.
+const addressFile = "address"
+
+// start finds or starts the pod's keeper, and prints its address. containerd
+// parses stdout and stderr together, so it prints nothing else unless it fails.
+func start(ctx context.Context, in invocation) error {
+	if err := identifiers.Validate(in.namespace); err != nil {
+		return fmt.Errorf("-namespace: %w", err)
+	}
+	if err := identifiers.Validate(in.id); err != nil {
+		return fmt.Errorf("-id: %w", err)
+	}
+	if !filepath.IsAbs(in.address) {
+		return fmt.Errorf("-address %q is not the absolute path of containerd's socket", in.address)
+	}
+	input, err := readInput()
+	if err != nil {
+		return err
+	}
+	h, err := parseHandshake(input, in)
+	if err != nil {
+		return err
+	}
+	spec, err := bundle.Dir(".").Spec()
+	if err != nil {
+		return err
+	}
+	node, err := settings.Load(os.Getenv(settings.EnvPath))
+	if err != nil {
+		return err
+	}
+	options, err := node.WithOptions(h.options)
+	if err != nil {
+		return err
+	}
+
+	in.id = spec.Group(in.id)
+	socket, listener, err := joinOrListen(ctx, socketPath(h.socketDir, in))
+	if err != nil {
+		return err
+	}
+	if listener != nil {
+		defer listener.Close()
+		if err := startKeeper(in, h, options.ShimCgroup, socket, listener); err != nil {
+			_ = os.Remove(socket)
+			return err
+		}
+	}
+
+	// If this fails, a keeper that nobody connects to leaves by itself.
+	address := "unix://" + socket
+	if err := os.WriteFile(addressFile, []byte(address), 0o600); err != nil {
+		return err
+	}
+	reply, err := h.reply(address)
+	if err == nil {
+		_, err = os.Stdout.Write(reply)
+	}
+	return err
+}
+
+func startKeeper(in invocation, h handshake, shimCgroup, socket string, listener *os.File) error {
+	shim, keeper, err := findExecutables()
+	if err != nil {
+		return err
+	}
+	serverArgs := []string{shim, "-address", in.address, "-ttrpc-address", h.ttrpcAddress}
+	var cgroup runtime.Cgroup
+	if shimCgroup != "" {
+		if cgroup, err = runtime.CgroupAt(shimCgroup); err != nil {
+			return fmt.Errorf("ShimCgroup: %w", err)
+		}
+		// The server belongs to no pod, and goes back to containerd's cgroup.
+		ours, err := runtime.CgroupOf(os.Getpid())
+		if err != nil {
+			return err
+		}
+		encoded, _ := json.Marshal(ours)
+		serverArgs = append(serverArgs, "-cgroup", string(encoded))
+	}
+
+	args := []string{"-namespace", in.namespace, "-id", in.id, "-address", in.address, "-socket", socket}
+	if in.debug {
+		args = append(args, "-debug")
+	}
+	cmd := exec.Command(keeper, append(append(args, serverArgs...), "serve")...)
+	cmd.Dir, cmd.Env = "/", append(os.Environ(), "GOMAXPROCS=1")
+	cmd.ExtraFiles = []*os.File{listener}
+	cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
+	// With both ends and without blocking, a write neither fails nor waits while containerd is away.
+	if fd, err := unix.Open(bundle.Dir(".").Log(), unix.O_RDWR|unix.O_APPEND|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+		log := os.NewFile(uintptr(fd), "log")
+		defer log.Close()
+		cmd.Stderr = log
+	}
+
+	// The keeper inherits these two, from this thread.
+	if err := outrankParentForOOM(); err != nil {
+		return err
+	}
+	goruntime.LockOSThread()
+	defer goruntime.UnlockOSThread()
+	if os.Getenv("SCHED_CORE") != "" {
+		if err := schedcore.Create(schedcore.ProcessGroup); err != nil {
+			return fmt.Errorf("SCHED_CORE: turn on core scheduling: %w", err)
+		}
+	}
+	if err := cmd.Start(); err != nil {
+		return fmt.Errorf("start the keeper: %w", err)
+	}
+	if shimCgroup != "" {
+		if err := cgroup.Add(cmd.Process.Pid); err != nil {
+			_ = cmd.Process.Kill()
+			return fmt.Errorf("ShimCgroup: join %s: %w", shimCgroup, err)
+		}
+	}
+	return nil
+}
+
+// findExecutables returns the path by which the shim is installed, which may be
+// a link that an upgrade will turn, and the keeper's beside it or its target.
+func findExecutables() (shim, keeper string, err error) {
+	target, err := os.Executable()
+	if err != nil {
+		return "", "", err
+	}
+	if shim = os.Args[0]; !filepath.IsAbs(shim) {
+		shim = target
+	}
+	for _, beside := range []string{target, shim} {
+		keeper, err = exec.LookPath(filepath.Join(filepath.Dir(beside), version.KeeperBinary))
+		if err == nil {
+			return shim, keeper, nil
+		}
+	}
+	return "", "", fmt.Errorf("%s must be installed beside %s: %w", version.KeeperBinary, shim, errors.Unwrap(err))
+}
+
+// outrankParentForOOM makes the kernel prefer us to containerd as a victim, by the least amount.
+func outrankParentForOOM() error {
+	const maxScore = 1000
+	content, err := os.ReadFile(fmt.Sprintf("/proc/%d/oom_score_adj", os.Getppid()))
+	if err != nil {
+		return fmt.Errorf("read containerd's OOM score: %w", err)
+	}
+	score, err := strconv.Atoi(strings.TrimSpace(string(content)))
+	if err == nil {
+		err = os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.Itoa(min(score+1, maxScore))), 0)
+	}
+	// Without the privilege, as when rootless, the inherited score has to do.
+	if err != nil && !errors.Is(err, os.ErrPermission) {
+		return fmt.Errorf("set the OOM score: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,52 @@
+package state
+
+import (
+	"cmp"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/ledger"
+)
+
+// Unknown returns the ending of a process that never ran, or that nobody saw end.
+func Unknown() *Ending { return &Ending{At: time.Now().UTC()} }
+
+// SetStatus fills in the code and signal from a wait status.
+func (e *Ending) SetStatus(status unix.WaitStatus) {
+	code := uint32(status.ExitStatus())
+	if status.Signaled() {
+		e.Signal = int(status.Signal())
+		code = 128 + uint32(e.Signal)
+	}
+	e.Code = &code
+}
+
+// Observed returns the ending that the keeper saw.
+func Observed(exited *wire.Exited) *Ending {
+	e := &Ending{
+		At:         time.Unix(0, exited.UnixNano).UTC(),
+		Source:     ledger.SourceWait,
+		CPUTime:    exited.CPUTime,
+		PeakMemory: exited.MaxRSS,
+	}
+	e.SetStatus(unix.WaitStatus(exited.WaitStatus))
+	return e
+}
+
+// Account adds the container's figures to init's ending. samples are the
+// keeper's readings at the exit, if any.
+func (t *Task) Account(e *Ending, samples []string) {
+	if !t.OwnCgroup {
+		return
+	}
+	usage := t.Cgroup.Usage(samples)
+	kills := max(usage.OOMKills, t.OOM.Reported, t.OOM.Before)
+	e.OOMKills = kills - t.OOM.Before
+	// The kernel counts kills but does not name the victim. It was init if init
+	// died of a SIGKILL that no client sent, with a kill that it did not outlive.
+	e.OOMKilled = e.Signal == int(unix.SIGKILL) && !t.OOM.KillSent && kills > max(t.OOM.Survived, t.OOM.Before)
+	e.CPUTime = cmp.Or(usage.CPUTime, e.CPUTime)
+	e.PeakMemory = cmp.Or(usage.PeakMemory, e.PeakMemory)
+}
