@@ -1,0 +1,78 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/sandboxshim/sandboxshim/internal/settings"
+)
+
+func doctorCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "doctor",
+		Usage:       "check the installation, and give a remedy for each fault",
+		Description: "It changes nothing. It fails if it finds a fault; warnings do not count.",
+		Action:      runDoctor,
+	}
+}
+
+// A checkup prints its findings as it makes them.
+type checkup struct {
+	out    io.Writer
+	faults int
+}
+
+func (c *checkup) ok(subject, format string, args ...any) {
+	c.line("ok", subject, fmt.Sprintf(format, args...))
+}
+
+func (c *checkup) warning(subject string, problem any, remedy string) {
+	c.line("warn", subject, fmt.Sprint(problem))
+	c.line("", "", "remedy: "+remedy)
+}
+
+func (c *checkup) fault(subject string, problem any, remedy string) {
+	c.faults++
+	c.line("FAULT", subject, fmt.Sprint(problem))
+	c.line("", "", "remedy: "+remedy)
+}
+
+func (c *checkup) line(verdict, subject, text string) {
+	fmt.Fprintf(c.out, "%-5s  %-10s  %s\n", verdict, subject, printable(text))
+}
+
+func runDoctor(ctx context.Context, cmd *cli.Command) error {
+	if err := atMostArguments(cmd, 0); err != nil {
+		return err
+	}
+	c := &checkup{out: cmd.Root().Writer}
+	d := c.checkContainerd(ctx, address(cmd))
+	c.checkConfiguration(d.configPath)
+	node := c.checkSettings(d.getenv(settings.EnvPath))
+	c.checkShim(ctx, d)
+	c.checkServers(ctx, address(cmd))
+	c.checkRuntime(ctx, d, node.Runtime.BinaryName)
+	c.checkKernel(kernelRelease())
+	c.checkCgroups("/sys/fs/cgroup")
+	c.checkLedger(cmp.Or(cmd.String("root"), d.root), node.LedgerDir)
+	if c.faults > 0 {
+		return fmt.Errorf("found %s", counted(c.faults, "fault"))
+	}
+	return nil
+}
+
+func (c *checkup) checkSettings(path string) settings.Settings {
+	node, err := settings.Load(path)
+	if err != nil {
+		c.fault("settings", err, "correct the file; until then, running tasks go on and new ones are refused")
+	} else if path = cmp.Or(path, settings.DefaultPath); exists(path) {
+		c.ok("settings", "%s", path)
+	} else {
+		c.ok("settings", "defaults; there is no %s", path)
+	}
+	return node
+}

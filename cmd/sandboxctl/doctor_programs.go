@@ -1,0 +1,148 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"debug/buildinfo"
+	"fmt"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/control"
+	"github.com/sandboxshim/sandboxshim/internal/version"
+)
+
+const stockShim = "containerd-shim-runc-v2"
+
+func (c *checkup) checkShim(ctx context.Context, d daemonView) {
+	shim := d.findShim(version.ShimBinary)
+	if standIn := d.findShim(stockShim); shim == "" && isOurShim(standIn) {
+		shim = standIn
+	}
+	if shim == "" {
+		c.fault("shim", fmt.Sprintf("%s is not on %s", version.ShimBinary, d.describePath()),
+			"install it there under that name, even if a runtime_path names it: containerd looks it up by name after a restart")
+		return
+	}
+	const reinstall = "install the shim and its keeper again, from one build"
+	output, err := d.run(ctx, shim, "-version")
+	shimVersion := wordAfter(output, "Version:")
+	if err == nil && shimVersion == "" {
+		err = fmt.Errorf("%s does not state its version", shim)
+	}
+	if err != nil {
+		c.fault("shim", err, reinstall)
+		return
+	}
+	c.ok("shim", "%s, version %s", shim, shimVersion)
+
+	target, _ := filepath.EvalSymlinks(shim)
+	keeper := findProgram(version.KeeperBinary, filepath.Dir(cmp.Or(target, shim)), filepath.Dir(shim))
+	if keeper == "" {
+		c.fault("keeper", fmt.Sprintf("%s is not beside %s", version.KeeperBinary, shim), "install it in "+filepath.Dir(shim))
+		return
+	}
+	output, err = d.run(ctx, keeper, "-version")
+	switch keeperVersion := wordAfter(output, version.KeeperBinary); {
+	case err != nil:
+		c.fault("keeper", err, reinstall)
+	case keeperVersion != shimVersion:
+		c.warning("keeper", fmt.Sprintf("%s has version %q, unlike the shim", keeper, keeperVersion), reinstall)
+	default:
+		c.ok("keeper", "%s, version %s", keeper, keeperVersion)
+	}
+}
+
+func isOurShim(program string) bool {
+	info, err := buildinfo.ReadFile(program)
+	return err == nil && path.Base(info.Path) == version.ShimBinary
+}
+
+func (c *checkup) checkServers(ctx context.Context, socket string) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	servers, err := control.Statuses(ctx, socket)
+	if err != nil {
+		c.fault("server", err, "run sandboxctl as containerd's user; if the server hangs, kill it, which harms no container")
+	} else if len(servers) == 0 {
+		c.ok("server", "not running; it starts with the first task")
+	}
+	for _, s := range servers {
+		running, runningErr := os.Stat(fmt.Sprintf("/proc/%d/exe", s.Server.Pid))
+		installed, installedErr := os.Stat(s.Server.Executable)
+		what := fmt.Sprintf("pid %d, version %s", s.Server.Pid, s.Server.Version)
+		if runningErr == nil && installedErr == nil && !os.SameFile(running, installed) {
+			c.warning("server", what+", is not the installed "+s.Server.Executable, "run 'sandboxctl upgrade'")
+		} else {
+			c.ok("server", "%s, %s", what, counted(len(s.Keepers), "keeper"))
+		}
+	}
+}
+
+func (c *checkup) checkRuntime(ctx context.Context, d daemonView, configured string) {
+	const remedy = "install it, or name another OCI runtime in the settings file"
+	name := cmp.Or(configured, "runc")
+	program, problem := name, name+" is not a program"
+	if !strings.Contains(name, "/") {
+		program, problem = findProgram(name, filepath.SplitList(d.getenv("PATH"))...), name+" is not on "+d.describePath()
+	}
+	if !isProgram(program) {
+		c.fault("runtime", problem, remedy)
+	} else if output, err := d.run(ctx, program, "--version"); err != nil {
+		c.fault("runtime", err, remedy)
+	} else {
+		first, _, _ := strings.Cut(output, "\n")
+		c.ok("runtime", "%s, %s", program, first)
+	}
+}
+
+// findShim looks where containerd does: on its PATH, then beside itself.
+func (d daemonView) findShim(name string) string {
+	return findProgram(name, append(filepath.SplitList(d.getenv("PATH")), filepath.Dir(d.executable))...)
+}
+
+func (d daemonView) describePath() string {
+	if d.borrowed {
+		return "this shell's PATH, " + d.getenv("PATH")
+	}
+	return "containerd's PATH, " + d.getenv("PATH")
+}
+
+func (d daemonView) run(ctx context.Context, program string, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Env, cmd.WaitDelay = d.env, time.Second
+	output, err := cmd.CombinedOutput()
+	text := strings.TrimSpace(string(output))
+	if err != nil {
+		return "", fmt.Errorf("%s fails: %w, saying %.200q", cmd, err, text)
+	}
+	return text, nil
+}
+
+func findProgram(name string, dirs ...string) string {
+	for _, dir := range dirs {
+		if program := filepath.Join(dir, name); filepath.IsAbs(dir) && isProgram(program) {
+			return program
+		}
+	}
+	return ""
+}
+
+func isProgram(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0
+}
+
+func wordAfter(text, label string) string {
+	_, rest, _ := strings.Cut(text, label)
+	for word := range strings.FieldsSeq(rest) {
+		return word
+	}
+	return ""
+}
