@@ -19,6 +19,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
 	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/runtime"
 )
 
@@ -107,8 +108,9 @@ func startKeeper(in invocation, h handshake, shimCgroup, socket string, listener
 	if in.debug {
 		args = append(args, "-debug")
 	}
-	cmd := exec.Command(keeper, append(append(args, serverArgs...), "serve")...)
-	cmd.Dir, cmd.Env = "/", append(os.Environ(), "GOMAXPROCS=1")
+	cmd := exec.Command(keeper, args...)
+	cmd.Dir = "/"
+	cmd.Env = append(os.Environ(), "GOMAXPROCS=1", wire.ServerEnv+"="+strings.Join(append(serverArgs, "serve"), "\n"))
 	cmd.ExtraFiles = []*os.File{listener}
 	cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
 	// With both ends and without blocking, a write neither fails nor waits while containerd is away.
@@ -163,13 +165,14 @@ func findExecutables() (shim, keeper string, err error) {
 // outrankParentForOOM makes the kernel prefer us to containerd as a victim, by the least amount.
 func outrankParentForOOM() error {
 	const maxScore = 1000
-	content, err := os.ReadFile(fmt.Sprintf("/proc/%d/oom_score_adj", os.Getppid()))
+	const path = "/proc/self/oom_score_adj" // as inherited from containerd
+	content, err := os.ReadFile(path)
 	if err != nil {
-		return fmt.Errorf("read containerd's OOM score: %w", err)
+		return fmt.Errorf("read the OOM score: %w", err)
 	}
 	score, err := strconv.Atoi(strings.TrimSpace(string(content)))
 	if err == nil {
-		err = os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.Itoa(min(score+1, maxScore))), 0)
+		err = os.WriteFile(path, []byte(strconv.Itoa(min(score+1, maxScore))), 0)
 	}
 	// Without the privilege, as when rootless, the inherited score has to do.
 	if err != nil && !errors.Is(err, os.ErrPermission) {

@@ -12,6 +12,11 @@ const (
 	MethodJoin = "Join"
 )
 
+// ServerEnv is the variable in which a keeper gets the server's command line, an
+// argument to a line. Among the keeper's own arguments it would make the two
+// look alike to pgrep and pkill.
+const ServerEnv = "SANDBOX_SHIM_SERVER"
+
 // MethodProbe stands for the Pids call with which a starting containerd decides
 // whether to keep a task: one that follows only Connect on its connection.
 const MethodProbe = "Probe"

@@ -17,10 +17,9 @@ const clientWait = 10 * time.Second
 
 // client is a connection from containerd.
 type client struct {
-	sender    *wire.Sender
-	requests  int
-	probeDue  bool // there has been Connect and nothing else
-	dismissed bool // its last request was Shutdown
+	sender   *wire.Sender
+	requests int
+	probeDue bool // there has been Connect and nothing else
 }
 
 func (c *client) respond(stream uint32, response []byte) {
@@ -54,7 +53,7 @@ func (k *keeper) acceptClients(listener *os.File) {
 		}
 		c := &client{sender: wire.NewSender(conn)}
 		k.mu.Lock()
-		k.clients[c] = struct{}{}
+		k.clients++
 		k.mu.Unlock()
 		go k.serveClient(c, conn)
 	}
@@ -93,12 +92,13 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 		method = wire.MethodProbe
 	}
 	c.probeDue = method == "Connect" && (c.requests == 0 || c.probeDue)
-	c.dismissed = method == "Shutdown"
 	if c.requests++; c.requests == 1 && k.expected > 0 {
 		k.expected--
 	}
 
-	if c.dismissed {
+	if method == "Shutdown" {
+		// The server leaves answers for every task that exists.
+		k.dismissed = len(k.answers) == 0
 		c.respond(req.Stream, nil)
 		k.leaveIfDone()
 	} else if a, ok := k.answers[question{method, string(req.Payload)}]; ok && !k.hasExited(a.while) {
@@ -110,6 +110,7 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 }
 
 func (k *keeper) forward(c *client, method string, req *frames.Request) {
+	k.dismissed = k.dismissed && method != "Create"
 	k.lastCall++
 	pending := &call{
 		Call:   wire.Call{ID: k.lastCall, Service: string(req.Service), Method: method, Payload: bytes.Clone(req.Payload)},
@@ -150,7 +151,7 @@ func (k *keeper) finishCall(id uint64, response []byte) {
 func (k *keeper) dropClient(c *client) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	delete(k.clients, c)
+	k.clients--
 	for id, pending := range k.calls {
 		switch {
 		case pending.client != c:

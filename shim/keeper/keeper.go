@@ -34,7 +34,7 @@ type keeper struct {
 	reaper *child.Reaper
 
 	mu        sync.Mutex
-	clients   map[*client]struct{}
+	clients   int
 	calls     map[uint64]*call
 	lastCall  uint64
 	records   map[string][]byte
@@ -44,7 +44,8 @@ type keeper struct {
 
 	expected    int // connections that start commands have announced
 	expiry      *time.Timer
-	busy        int // orders and releases in progress
+	busy        int  // orders and releases in progress
+	dismissed   bool // Shutdown found no task, and none has come since
 	terminating bool
 	leaving     bool
 }
@@ -54,7 +55,6 @@ type keeper struct {
 func Main(args []string) int {
 	k := &keeper{
 		hello:     wire.Hello{Protocol: wire.Version, Version: version.Version, Env: childEnv()},
-		clients:   map[*client]struct{}{},
 		calls:     map[uint64]*call{},
 		records:   map[string][]byte{},
 		answers:   map[question]answer{},
@@ -75,8 +75,8 @@ func Main(args []string) int {
 		return 0
 	}
 	err := errors.New("this program is started by " + version.ShimBinary + ", not by hand")
-	if k.hello.Socket != "" && *address != "" && flags.NArg() > 0 {
-		err = k.run(*address, flags.Args())
+	if server := os.Getenv(wire.ServerEnv); k.hello.Socket != "" && *address != "" && server != "" {
+		err = k.run(*address, strings.Split(server, "\n"))
 	}
 	logf("%v", err)
 	return 1
@@ -127,7 +127,8 @@ func (k *keeper) run(address string, serverArgv []string) error {
 // or for containerd: runc would hand NOTIFY_SOCKET on to the container.
 func childEnv() []string {
 	env := slices.DeleteFunc(os.Environ(), func(v string) bool {
-		return strings.HasPrefix(v, "NOTIFY_SOCKET=") || strings.HasPrefix(v, "GOMAXPROCS=")
+		name, _, _ := strings.Cut(v, "=")
+		return name == "NOTIFY_SOCKET" || name == "GOMAXPROCS" || name == wire.ServerEnv
 	})
 	return append(env, "GOMAXPROCS=2")
 }

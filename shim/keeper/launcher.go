@@ -105,10 +105,13 @@ func (l *launcher) failed() error {
 }
 
 // kill kills a server that does not respond. The pid is zero if it never has.
-func (l *launcher) kill(pid int) {
+func (l *launcher) kill(pid int, onlyIfStopped bool) {
 	var err error
 	if pid == 0 {
 		pid, err = l.dir.Pid()
+	}
+	if status, _ := os.ReadFile(procPath(pid, "status")); onlyIfStopped && !bytes.Contains(status, []byte("\nState:\tT")) {
+		return
 	}
 	if err == nil {
 		err = l.dir.Kill(pid)

@@ -40,12 +40,7 @@ func (k *keeper) leaveIfDone() {
 }
 
 func (k *keeper) unused() bool {
-	for c := range k.clients {
-		if !c.dismissed {
-			return false
-		}
-	}
-	return k.expected+k.busy+len(k.calls)+len(k.records)+len(k.processes) == 0
+	return (k.dismissed || k.clients == 0) && k.expected+k.busy+len(k.calls)+len(k.records)+len(k.processes) == 0
 }
 
 // atRest reports whether every process has a recorded exit and no work is under way.

@@ -153,7 +153,10 @@ func (k *keeper) beat(l *link) {
 	}
 	if l.silent++; l.silent > l.patience {
 		l.silent = 0
-		go l.launcher.kill(l.pid)
+		go l.launcher.kill(l.pid, false)
+	} else if l.silent > 1 {
+		// One that is stopped is not merely busy, and State allows only 2 s.
+		go l.launcher.kill(l.pid, true)
 	}
 	l.pingedAfter = k.lastCall
 	k.report(&wire.Ping{})

@@ -10,8 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"runtime/pprof"
-	"strings"
+	goruntime "runtime"
 	"sync"
 	"time"
 
@@ -175,9 +174,10 @@ func (s *server) handleSignals(ctx context.Context, signals <-chan os.Signal) {
 	for sig := range signals {
 		switch sig {
 		case unix.SIGUSR1:
-			var stacks strings.Builder
-			_ = pprof.Lookup("goroutine").WriteTo(&stacks, 1)
-			log.G(ctx).Infof("goroutines:\n%s", &stacks)
+			// Too much for a FIFO that must not block.
+			stacks := make([]byte, 8<<20)
+			_, _ = os.Stderr.Write(stacks[:goruntime.Stack(stacks, true)])
+			log.G(ctx).Infof("wrote the server's stacks to %s", s.dir.Log())
 		case unix.SIGTERM, unix.SIGINT:
 			// As at shutdown: the exits that follow must still be recorded.
 			s.terminate()
