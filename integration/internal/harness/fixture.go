@@ -32,9 +32,7 @@ func New(t testing.TB, options Options) *Fixture {
 		dir := cmp.Or(options.ShimDir, ShimDir())
 		require.NoError(t, checkPrerequisites(filepath.Join(dir, version.ShimBinary), filepath.Join(dir, version.KeeperBinary)))
 	}
-	// Not the test's context: that ends before the clean-ups, which need this one.
-	ctx, cancel := context.WithTimeout(context.Background(), 5*Patience())
-	t.Cleanup(cancel)
+	ctx := testContext(t)
 	n, err := Start(ctx, options)
 	require.NoError(t, err)
 	t.Cleanup(func() {
@@ -71,8 +69,17 @@ func (n *Node) Drain(ctx context.Context) error {
 	return n.AwaitNoLeaks(ctx)
 }
 
-// For returns the same node for use in a subtest.
-func (f *Fixture) For(t testing.TB) *Fixture { return &Fixture{Node: f.Node, T: t, Ctx: f.Ctx} }
+// For returns the same node for use in a subtest, which gets its own allowance of time.
+func (f *Fixture) For(t testing.TB) *Fixture {
+	return &Fixture{Node: f.Node, T: t, Ctx: f.Context(testContext(t))}
+}
+
+// testContext is not t.Context, which ends before the clean-ups that need it.
+func testContext(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), 5*Patience())
+	t.Cleanup(cancel)
+	return ctx
+}
 
 // Must fails the test on an error.
 func (f *Fixture) Must(err error) {

@@ -95,11 +95,16 @@ func (n *Node) TaskLeaks() []string {
 	if n.CgroupV2() {
 		cgroups = "/sys/fs/cgroup/*/*"
 	}
+	work := n.Root() + "/io.containerd.runtime.v2.task/*/*"
+	if n.rebooted {
+		// containerd keeps the work directories of an earlier boot until it restarts with tasks in their namespace.
+		work += "/*"
+	}
 	for _, kind := range []struct{ name, pattern string }{
 		{"cgroup", cgroups},
 		{"runtime state", StateDir + "/runc/*/*"},
 		{"bundle", StateDir + "/io.containerd.runtime.v2.task/*/*"},
-		{"work directory", n.Root() + "/io.containerd.runtime.v2.task/*/*"},
+		{"work directory", work},
 	} {
 		paths, _ := filepath.Glob(n.HostPath(kind.pattern))
 		for _, path := range paths {

@@ -10,13 +10,19 @@ import (
 
 // Ledger queries the node's ledger, as a program in the node would see it.
 func (n *Node) Ledger(query ledger.Query) (listing ledger.Listing, err error) {
-	err = n.Do(func() error {
-		l, err := ledger.OpenRoot(n.Root())
+	list := func(root string) error {
+		l, err := ledger.OpenRoot(root)
 		if err == nil {
 			listing, err = l.List(query)
 		}
 		return err
-	})
+	}
+	// Only Do shows the node's own boot ID, but only HostPath shows its mounts to the reader's goroutines.
+	if n.rebooted {
+		err = n.Do(func() error { return list(n.Root()) })
+	} else {
+		err = list(n.HostPath(n.Root()))
+	}
 	return listing, err
 }
 

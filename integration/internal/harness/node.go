@@ -66,6 +66,7 @@ type Node struct {
 	supervisorLife io.Closer
 	supervisorLog  bytes.Buffer
 	bootMounts     map[int]bool
+	rebooted       bool
 
 	mu     sync.Mutex
 	daemon *daemon
@@ -281,6 +282,7 @@ func (n *Node) Reboot() error {
 	); err != nil {
 		return err
 	}
+	n.rebooted = true
 	return n.boot(bootIDFile)
 }
 

@@ -104,7 +104,8 @@ func (n *Node) Keepers() []Process {
 // Servers lists the processes in serving mode. While keepers race to start one there may be several.
 func (n *Node) Servers() []Process {
 	return n.find(func(p Process) bool {
-		return strings.HasPrefix(filepath.Base(p.Args[0]), "containerd-shim-") && slices.Contains(p.Args[1:], "serve")
+		name := filepath.Base(p.Args[0])
+		return strings.HasPrefix(name, "containerd-shim-") && name != version.KeeperBinary && slices.Contains(p.Args[1:], "serve")
 	})
 }
 

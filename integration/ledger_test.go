@@ -1,0 +1,295 @@
+package integration
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
+	"github.com/sandboxshim/sandboxshim/ledger"
+)
+
+func TestRecordDescribesTheRun(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	named := []oci.SpecOpts{oci.WithAnnotations(map[string]string{"nerdctl/name": "friendly"})}
+	begun := time.Now()
+	task := f.Create(harness.Container{ID: "measured", Steps: "alloc 48 burn 300ms await go exit 42", Spec: named}, nil)
+	created := time.Now()
+	f.Must(task.Start(f.Ctx))
+	started := time.Now()
+	f.Eventually("the record has the start", func() bool { return !f.Record("measured").StartedAt.IsZero() })
+	running := f.Record("measured")
+	assert.False(t, running.Ended())
+	assert.Nil(t, running.ExitCode)
+	assert.Equal(t, task.Pid(), running.Pid)
+
+	endNow(f, "go")
+	requireExit(f, task, 42)
+	f.Must(f.RemoveContainers(f.Ctx))
+	record := f.Record("measured")
+	assert.Equal(t, f.Namespace, record.Namespace)
+	assert.Equal(t, "friendly", record.Name)
+	assert.Regexp(t, "^[0-9a-f]{32}$", record.RunID)
+	assert.Equal(t, running.RunID, record.RunID)
+	assert.Equal(t, f.Bundle("measured"), record.Bundle)
+	assert.Equal(t, bootID(f), record.BootID)
+	span{begun, created}.check(t, record.CreatedAt)
+	span{created, started}.check(t, record.StartedAt)
+	assert.Equal(t, ledger.SourceWait, record.Source)
+	assert.Zero(t, record.Signal)
+	assert.Zero(t, record.OOMKills)
+	// Some kernels count CPU time in ticks.
+	assert.Greater(t, record.CPUTime, 250*time.Millisecond)
+	assert.Less(t, record.CPUTime, 2*record.ExitedAt.Sub(record.CreatedAt)+time.Second)
+	assert.GreaterOrEqual(t, record.PeakMemory, uint64(48<<20))
+	assert.Less(t, record.PeakMemory, uint64(96<<20))
+}
+
+func bootID(f *harness.Fixture) string {
+	f.T.Helper()
+	id, err := os.ReadFile(f.HostPath("/proc/sys/kernel/random/boot_id"))
+	f.Must(err)
+	return strings.TrimSpace(string(id))
+}
+
+func TestExitIsRecordedBeforeAnyoneHears(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	for id, hear := range map[string]func(containerd.Task){
+		"wait":  func(task containerd.Task) { f.Wait(task) },
+		"event": func(task containerd.Task) { f.AwaitEvent(topicExit, task.ID(), "") },
+		"state": func(task containerd.Task) {
+			f.Eventually("State says stopped", func() bool { return f.Status(task).Status == containerd.Stopped })
+		},
+	} {
+		task := f.Run(harness.Container{ID: id, Steps: "await " + id + " exit 42"}, nil)
+		// The write is held up until the keeper replaces the server.
+		f.Must(f.Arm("ledger.finish.before", "stop"))
+		f.Must(f.Trigger(id))
+		hear(task)
+		assert.True(t, f.Record(id).Authoritative(), id)
+		assert.False(t, f.Armed("ledger.finish.before"))
+	}
+}
+
+func TestLedgerInAConfiguredPlace(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	before := f.Run(harness.Container{ID: "before", Steps: "await go exit 1"}, nil)
+	elsewhere := filepath.Join(f.Dir, "elsewhere")
+	writeSettings(f, fmt.Sprintf("ledger_dir = %q", elsewhere))
+	requireHealthy(f, "after")
+	endNow(f, "go")
+	requireExit(f, before, 1)
+
+	moved, err := ledger.Open(elsewhere)
+	f.Must(err)
+	listing, err := moved.List(ledger.Query{})
+	f.Must(err)
+	assert.Equal(t, []string{"after"}, idsOf(listing))
+}
+
+func idsOf(listing ledger.Listing) (ids []string) {
+	for _, record := range listing.Records {
+		ids = append(ids, record.ID)
+	}
+	return ids
+}
+
+func TestRetentionSparesTasksThatExist(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		settings string
+		kept     []string
+	}{
+		"by count": {"ledger_max_runs = 4", []string{"running", "undeleted", "old-3", "old-4"}},
+		"by age":   {`ledger_max_age = "1s"`, []string{"running", "undeleted"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := parallelNode(t, harness.Options{Settings: c.settings})
+			running := f.Run(harness.Container{ID: "running", Steps: "await go exit 1"}, nil)
+			undeleted := f.Run(harness.Container{ID: "undeleted", Steps: "exit 2"}, nil)
+			f.Wait(undeleted)
+			for i := range 5 {
+				f.Must(errorOf(runToEnd(f.Ctx, f.Node, harness.Container{ID: fmt.Sprint("old-", i)})))
+			}
+
+			// Every server applies retention when it starts.
+			f.Must(harness.Until(f.Ctx, func() error {
+				listing, err := f.Ledger(ledger.Query{})
+				if err != nil || slices.Equal(c.kept, idsOf(listing)) {
+					return err
+				}
+				f.Must(f.KillServer(f.Ctx))
+				time.Sleep(500 * time.Millisecond)
+				return fmt.Errorf("the ledger has %v", idsOf(listing))
+			}))
+			requireRecorded(f, f.Record("undeleted"), undeleted, f.Wait(undeleted))
+			assert.False(t, f.Record("running").Ended())
+			requireRunning(f, running)
+		})
+	}
+}
+
+func TestFullLedgerDisk(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", 0, "size=1m"))
+	task := f.Run(harness.Container{ID: "reserved", Steps: "await go exit 42"}, nil)
+	free := fillDisk(f, f.LedgerDir())
+
+	refused, err := f.NewContainer(f.Ctx, harness.Container{ID: "refused"})
+	f.Must(err)
+	_, err = refused.NewTask(f.Ctx, cio.NullIO)
+	require.ErrorContains(t, err, "no space left on device")
+	requireNeverCreated(f, "refused")
+
+	f.Must(f.KillServer(f.Ctx))
+	endNow(f, "go")
+	requireExit(f, task, 42)
+	free()
+	requireHealthy(f, "later")
+}
+
+func TestFailingLedgerDiskIsRetried(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", 0, "size=1m"))
+	remount := func(flags uintptr) {
+		// It is busy while a record is open for writing.
+		f.Must(harness.Until(f.Ctx, func() error { return f.Mount("", f.LedgerDir(), "", syscall.MS_REMOUNT|flags, "") }))
+	}
+	task := f.Run(harness.Container{ID: "unlucky", Steps: "await go exit 42"}, nil)
+	remount(syscall.MS_RDONLY)
+
+	ended := endNow(f, "go", task)
+	exit := requireStopped(f, task, 42)
+	ended.check(t, exit.At)
+	assert.False(t, f.Record("unlucky").Ended())
+	awaitLog(f, "read-only file system")
+
+	// The retry is owed by whichever server runs when the disk is back.
+	f.Must(f.KillServer(f.Ctx))
+	remount(0)
+	f.Eventually("the exit is recorded after all", func() bool { return f.Record("unlucky").Ended() })
+	assert.Equal(t, exit, requireExit(f, task, 42))
+}
+
+func TestFullStateDirectory(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	f.Must(f.Mount("", "/run", "", syscall.MS_REMOUNT, "size=4m"))
+	// The server's directory is normally on the same file system.
+	f.Must(os.Mkdir(f.HostPath("/run/server"), 0o700))
+	f.Must(f.Mount("/run/server", f.ServerDir(), "", syscall.MS_BIND, ""))
+	task := f.Run(harness.Container{ID: "ends", Steps: "await init exit 42"}, nil)
+	exec := f.Exec(task, "exec", "await exec exit 43", nil)
+	killed := f.Run(harness.Container{ID: "killed", Steps: "pause"}, nil)
+	waiting := beginWait(f, task)
+	free := fillDisk(f, "/run")
+
+	refused, err := f.NewContainer(f.Ctx, harness.Container{ID: "refused"})
+	f.Must(err)
+	_, err = refused.NewTask(f.Ctx, cio.NullIO)
+	require.ErrorContains(t, err, "no space left on device")
+
+	f.Must(f.KillServer(f.Ctx))
+	endNow(f, "exec")
+	requireExecExit(f, task, exec, 43)
+	endNow(f, "init", task).check(t, waiting.exit().At)
+	f.Must(killed.Kill(f.Ctx, syscall.SIGKILL))
+	f.Must(f.KillServer(f.Ctx))
+	requireStopped(f, killed, 137)
+	requireExit(f, task, 42)
+	requireExit(f, killed, 137)
+	free()
+	requireHealthy(f, "later")
+}
+
+func recordPath(f *harness.Fixture, id string) string {
+	f.T.Helper()
+	paths, err := filepath.Glob(filepath.Join(f.LedgerDir(), "runs", f.Namespace, "*", id+"@*"))
+	f.Must(err)
+	require.Len(f.T, paths, 1)
+	return paths[0]
+}
+
+func editRecord(f *harness.Fixture, id string, edit func([]byte) []byte) {
+	f.T.Helper()
+	path := recordPath(f, id)
+	content, err := os.ReadFile(path)
+	f.Must(err)
+	edited := edit(bytes.Clone(content))
+	require.NotEqual(f.T, content, edited)
+	f.Must(os.WriteFile(path, edited, 0o600))
+}
+
+func replacing(old, replacement string) func([]byte) []byte {
+	return func(b []byte) []byte { return bytes.Replace(b, []byte(old), []byte(replacement), 1) }
+}
+
+func TestDamagedRecordsAreNamedAndNeverReadAsExits(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	damages := map[string]struct {
+		edit func([]byte) []byte
+		want error
+	}{
+		"truncated": {func(b []byte) []byte { return b[:len(b)-200] }, ledger.ErrDamaged},
+		"zeroed":    {func(b []byte) []byte { return make([]byte, len(b)) }, ledger.ErrDamaged},
+		"corrupt":   {replacing(`"exit_code":7`, `"exit_code":0`), ledger.ErrDamaged},
+		"newer":     {replacing("sandboxshim-ledger 1", "sandboxshim-ledger 2"), ledger.ErrNewerFormat},
+		"torn": {func(b []byte) []byte {
+			cut := bytes.Index(b, []byte(`"exit_code":7`)) + len(`"exit_code":7`)
+			copy(b[cut:len(b)-1], bytes.Repeat([]byte("-"), len(b)))
+			return b
+		}, ledger.ErrTorn},
+	}
+	requireHealthy(f, "sound")
+	for id := range damages {
+		requireHealthy(f, id)
+	}
+	f.Must(f.AwaitNoLeaks(f.Ctx))
+	for id, damage := range damages {
+		editRecord(f, id, damage.edit)
+	}
+
+	requireHealthy(f, "later")
+	listing, err := f.Ledger(ledger.Query{})
+	f.Must(err)
+	for _, record := range listing.Records {
+		_, damaged := damages[record.ID]
+		assert.Equal(t, !damaged, record.Authoritative(), record.ID)
+	}
+	assert.Subset(t, idsOf(listing), []string{"sound", "later"})
+	require.Len(t, listing.Problems, len(damages))
+	for _, problem := range listing.Problems {
+		assert.ErrorIs(t, problem, damages[problem.ID].want, problem.ID)
+		assert.FileExists(t, problem.Path)
+	}
+}
+
+func TestDamagedRecordOfARunningTaskIsSetAside(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	task := f.Run(harness.Container{ID: "running", Steps: "await go exit 42"}, nil)
+	f.Eventually("the record has the start", func() bool { return !f.Record("running").StartedAt.IsZero() })
+	editRecord(f, "running", func(b []byte) []byte { return b[:100] })
+	f.Must(f.KillServer(f.Ctx))
+	requireRunning(f, task)
+
+	endNow(f, "go")
+	exit := requireStopped(f, task, 42)
+	listing, err := f.Ledger(ledger.Query{ID: "running"})
+	f.Must(err)
+	require.Len(t, listing.Records, 1)
+	requireRecorded(f, listing.Records[0], task, exit)
+	setAside, err := filepath.Glob(filepath.Join(f.LedgerDir(), "damaged", "*@running@*"))
+	f.Must(err)
+	assert.Len(t, setAside, 1)
+}
