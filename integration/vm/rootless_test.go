@@ -1,0 +1,75 @@
+//go:build vm
+
+package vm
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandboxshim/sandboxshim/integration/vm/internal/qemu"
+	"github.com/sandboxshim/sandboxshim/ledger"
+)
+
+const rootlessRoot = "/home/user/.local/share/containerd"
+
+// asUser is sh for the guest's unprivileged user.
+func (m *machine) asUser(format string, args ...any) string {
+	m.t.Helper()
+	return m.sh(`cd /home/user
+		export HOME=$PWD USER=user XDG_RUNTIME_DIR=/run/user/1000 DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/1000/bus
+		exec setpriv --reuid user --regid user --init-groups sh -euc %s`, qemu.Quote(prelude+fmt.Sprintf(format, args...)))
+}
+
+func TestRootless(t *testing.T) {
+	notShort(t)
+	m := newMachine(t)
+	m.sh(`mkdir -p /etc/ssl
+		modprobe tun; chmod 666 /dev/net/tun
+		systemctl start systemd-logind; loginctl enable-linger user; systemctl start user@1000`)
+	const answers = `answers() { nerdctl ps >/dev/null 2>&1; }; await answers`
+	id := m.asUser(`systemctl --user start containerd
+		` + answers + `
+		probe image | nerdctl load >/dev/null
+		nerdctl_run --name job $IMAGE echo before mark ready await go echo during exit 42`)
+	pid := m.asUser(`await test -e $SHARED/ready; nerdctl inspect --format '{{.State.Pid}}' job`)
+	require.Equal(t, "user", m.sh(`ps -o user= -p %s`, pid))
+	require.Contains(t, m.sh(`cat /proc/%s/cgroup`, pid), "/user@1000.service/user.slice/nerdctl-"+id+".scope")
+
+	endedBy := m.asUser(`
+		touch $XDG_RUNTIME_DIR/outage
+		daemon=$(pgrep -u user -f '^/usr/local/bin/containerd$')
+		kill $daemon
+		await ended $daemon
+		touch $SHARED/go
+		await gone /proc/%s
+		date -u +%%FT%%T.%%NZ
+		rm $XDG_RUNTIME_DIR/outage
+		`+answers, pid)
+	assert.Equal(t, "42", m.asUser(`nerdctl wait job`))
+	assert.Contains(t, m.asUser(`nerdctl ps --all --format '{{.Status}}'`), "Exited (42)")
+	assert.Equal(t, "before\nduring", m.asUser(`nerdctl logs job`))
+	record := m.recordsIn(rootlessRoot)[id]
+	requireExit(t, 42, record)
+	limit, err := time.Parse(time.RFC3339Nano, endedBy)
+	require.NoError(t, err)
+	assert.WithinRange(t, record.ExitedAt, record.StartedAt, limit)
+	assert.Contains(t, m.asUser(`sandboxctl --root %s exits --json job`, rootlessRoot), `"exit_code":42`)
+
+	// A user cannot read the kernel's log, which helps root to tell an OOM kill.
+	hog := m.asUser(`nerdctl_run --name hog --memory 32m $IMAGE alloc 128`)
+	assert.Equal(t, "137", m.asUser(`nerdctl wait hog; nerdctl rm hog >/dev/null`))
+	assert.True(t, m.recordsIn(rootlessRoot)[hog].OOMKilled)
+
+	// The docs warn that a restart of the unit kills the keepers, whatever the shim.
+	id = m.asUser(`nerdctl rm job >/dev/null; nerdctl_run --name victim $IMAGE pause`)
+	pid = m.asUser(`nerdctl inspect --format '{{.State.Pid}}' victim`)
+	m.asUser(`systemctl --user restart containerd; `+answers+`; await ended %s`, pid)
+	record = m.recordsIn(rootlessRoot)[id]
+	assert.Equal(t, ledger.SourceShimLost, record.Source, "%+v", record)
+	m.asUser(`nerdctl rm victim; systemctl --user stop containerd`)
+	m.requireNoShims()
+}
