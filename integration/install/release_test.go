@@ -1,0 +1,168 @@
+//go:build install
+
+package install
+
+import (
+	"debug/elf"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
+	"github.com/sandboxshim/sandboxshim/internal/version"
+)
+
+const (
+	packageName = "containerd-shim-sandbox"
+	oldVersion  = "1.0.0"
+	// What git describe gives three commits later.
+	newVersion = "1.0.0-3-g0123abc"
+)
+
+// A release is a directory that "make dist" filled.
+type release string
+
+func makeDist(t *testing.T, source, version string) release {
+	t.Helper()
+	dir := t.TempDir()
+	run(t, source, "make", "dist", "DIST="+dir, "DIST_ARCHES="+runtime.GOARCH,
+		"VERSION="+version, "REVISION=0123abc", "SOURCE_DATE_EPOCH=1700000000",
+		"TOOLS="+harness.ToolsDir(), "--assume-old="+filepath.Join(harness.ToolsDir(), "nfpm"))
+	return release(dir)
+}
+
+func (r release) file(t *testing.T, suffix string) string {
+	t.Helper()
+	paths, err := filepath.Glob(filepath.Join(string(r), "*"+suffix))
+	require.NoError(t, err)
+	require.Len(t, paths, 1)
+	return paths[0]
+}
+
+func TestRelease(t *testing.T) {
+	older, newer := makeDist(t, checkout(t), oldVersion), makeDist(t, checkout(t), newVersion)
+
+	for _, manager := range []packageManager{
+		{".deb", []string{"dpkg", "--refuse-downgrade", "--install"}, []string{"dpkg", "--purge"}},
+		// The packages that hold the machine's /bin/sh need not be rpm's.
+		{".rpm", []string{"rpm", "--nodeps", "--upgrade"}, []string{"rpm", "--erase"}},
+	} {
+		t.Run(manager.suffix[1:], func(t *testing.T) {
+			t.Parallel()
+			testPackage(t, manager, older, newer)
+		})
+	}
+	t.Run("tarball", func(t *testing.T) {
+		t.Parallel()
+		testTarball(t, older)
+	})
+	t.Run("reproducible", func(t *testing.T) {
+		t.Parallel()
+		// The same files in another place, with other times and modes.
+		elsewhere := t.TempDir()
+		run(t, checkout(t), "sh", "-ec", `umask 077; git ls-files -z --cached --others --exclude-standard |
+			tar --null --ignore-failed-read -T - -cf - | tar -C "$0" --touch --no-same-permissions -xf -`, elsewhere)
+		again := makeDist(t, elsewhere, oldVersion)
+		assert.Equal(t, read(t, older.file(t, "SUMS")), read(t, again.file(t, "SUMS")))
+	})
+}
+
+type packageManager struct {
+	suffix          string
+	install, remove []string
+}
+
+func testPackage(t *testing.T, manager packageManager, older, newer release) {
+	_, err := exec.LookPath(manager.install[0])
+	require.NoError(t, err, `on Debian or Ubuntu, run "make install-test-packages"`)
+	h := newHost(t)
+	manage := func(command []string, subject string) string {
+		out, err := h.Command(h.Ctx, command[0], append(command[1:], subject)...).CombinedOutput()
+		require.NoError(t, err, "%s", out)
+		return string(out)
+	}
+
+	// The machine may have a later version installed.
+	_ = h.Command(h.Ctx, manager.remove[0], manager.remove[1], packageName).Run()
+	manage(manager.install, older.file(t, manager.suffix))
+	first := h.mainJob("first")
+
+	var output harness.Buffer
+	task := h.Run(harness.Container{ID: "live", Steps: "stream go exit 7"}, h.Streams(nil, &output, nil))
+	pending, err := task.Wait(h.Ctx)
+	require.NoError(t, err)
+	h.Eventually("the container writes", func() bool { return output.Len() > 0 })
+	keeper, err := h.KeeperPid("live")
+	require.NoError(t, err)
+	before := h.server()
+	require.Equal(t, oldVersion, before.Version)
+
+	log := manage(manager.install, newer.file(t, manager.suffix))
+	after := h.server()
+	require.Equal(t, newVersion, after.Version, log)
+	assert.NotEqual(t, before.Pid, after.Pid)
+	assert.True(t, h.Alive(keeper), "the old keeper goes on")
+	h.Must(h.Trigger("go"))
+	status := <-pending
+	require.NoError(t, status.Error())
+	assert.EqualValues(t, 7, status.ExitCode())
+	h.Delete(task)
+	assert.Equal(t, string(harness.Numbered(0, output.Len()/harness.LineSize)), output.String())
+	h.mainJob("second")
+
+	h.Must(h.Drain(h.Ctx))
+	listLedger := func() string {
+		return h.Output("sh", "-c", `find "$0" -type f -exec sha256sum {} + | sort`, h.LedgerDir())
+	}
+	ledger := listLedger()
+	manage(manager.remove, packageName)
+	for _, program := range programs {
+		assert.NoFileExists(t, h.HostPath("/usr/bin/"+program))
+	}
+	assert.Equal(t, ledger, listLedger())
+	manage(manager.install, newer.file(t, manager.suffix))
+	assert.Equal(t, first, h.recorded("first"))
+}
+
+func testTarball(t *testing.T, r release) {
+	assert.Len(t, strings.Split(run(t, string(r), "sha256sum", "--check", "SHA256SUMS"), "\n"), 3)
+	h := newHost(t)
+	h.Output("tar", "-C", "/usr/local", "-xzf", r.file(t, ".tar.gz"))
+	for _, program := range programs {
+		binary, err := elf.Open(h.HostPath("/usr/local/bin/" + program))
+		require.NoError(t, err)
+		for _, segment := range binary.Progs {
+			assert.NotContains(t, []elf.ProgType{elf.PT_INTERP, elf.PT_DYNAMIC}, segment.Type, "%s is not static", program)
+		}
+		require.NoError(t, binary.Close())
+	}
+	assert.Contains(t, h.Output(version.ShimBinary, "-version"), oldVersion)
+	assert.Contains(t, h.Output("sandboxctl", "--version"), oldVersion)
+	h.mainJob("job")
+}
+
+func TestPackageVersionsFollowHistory(t *testing.T) {
+	script := filepath.Join(checkout(t), "packaging/package-version.sh")
+	for described, want := range map[string]string{
+		"v1.2.3":                  "1.2.3",
+		"1.2.3-dirty":             "1.2.3+0.dirty",
+		"1.2.3-10-gabc1234":       "1.2.3+10.gabc1234",
+		"1.2.3-10-gabc1234-dirty": "1.2.3+10.gabc1234.dirty",
+		"1.3.0-rc.1":              "1.3.0-rc.1",
+		"1.3.0-rc.1-2-gabc1234":   "1.3.0-rc.1+2.gabc1234",
+		"0.0.0+unknown":           "0.0.0+unknown",
+	} {
+		assert.Equal(t, want, run(t, ".", script, described))
+	}
+	for _, bad := range []string{"", "latest", "1.2", "1.2.3 beta"} {
+		out, err := exec.Command(script, bad).CombinedOutput()
+		assert.Error(t, err)
+		assert.Contains(t, string(out), fmt.Sprintf("VERSION is '%s'", bad))
+	}
+}

@@ -1,0 +1,46 @@
+#!/bin/sh
+# Usage: dist.sh DIR ARCH...
+#
+# Builds the release into DIR: for each architecture a tarball, a .deb and an
+# .rpm, and SHA256SUMS for them all. `make dist` runs it from the top of the
+# repository, with GO, NFPM, VERSION, REVISION and SOURCE_DATE_EPOCH set. The same
+# source, Go version and variables give the same bytes.
+set -eu
+umask 022
+export LC_ALL=C
+
+out=$1
+shift
+name=containerd-shim-sandbox
+stamp=github.com/sandboxshim/sandboxshim/internal/version
+
+PACKAGE_VERSION=$(packaging/package-version.sh "$VERSION")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir "$work/out"
+
+for GOARCH; do
+	STAGE=$work/$GOARCH
+	export GOARCH STAGE PACKAGE_VERSION
+	CGO_ENABLED=0 GOOS=linux GOAMD64=v1 GOARM64=v8.0 GOFLAGS=-mod=readonly \
+		"$GO" build -trimpath -buildvcs=false -o "$STAGE/bin/" \
+		-ldflags "-s -w -buildid= -X $stamp.Version=$VERSION -X $stamp.Revision=$REVISION" \
+		./cmd/$name-v2 ./cmd/$name-keeper ./cmd/sandboxctl
+	install -D -m 644 LICENSE "$STAGE/share/doc/$name/LICENSE"
+	find "$STAGE" -exec touch -d "@$SOURCE_DATE_EPOCH" {} +
+
+	# Files only, so that unpacking leaves the modes of PREFIX's directories alone.
+	tarball=$work/out/$name-$PACKAGE_VERSION-linux-$GOARCH.tar
+	(cd "$STAGE" && tar --format=ustar --owner=0 --group=0 --numeric-owner -cf "$tarball" bin/* "share/doc/$name/LICENSE")
+	gzip -n "$tarball"
+
+	for packager in deb rpm; do
+		"$NFPM" package --config packaging/nfpm.yaml --packager $packager --target "$work/out" >/dev/null
+	done
+done
+
+(cd "$work/out" && sha256sum -- "$name"* >SHA256SUMS)
+mkdir -p "$out"
+rm -f "$out/$name"[-_]*.tar.gz "$out/$name"[-_]*.deb "$out/$name"[-_]*.rpm
+mv "$work"/out/* "$out"
+cat "$out/SHA256SUMS"
