@@ -13,6 +13,8 @@ type Usage struct {
 	OOMKills   uint64
 	CPUTime    time.Duration
 	PeakMemory uint64
+	// Gone says that the cgroup was removed before its OOM kills were read.
+	Gone bool
 }
 
 // The order of UsageFiles. A keeper returns its samples in the order that an
@@ -53,6 +55,7 @@ func (c Cgroup) Usage(samples []string) Usage {
 		}
 	}
 	usage := Usage{OOMKills: figure(contents[oomFile], "oom_kill "), PeakMemory: figure(contents[peakFile], "")}
+	usage.Gone = contents[oomFile] == ""
 	if c.Unified != "" {
 		usage.CPUTime = time.Duration(figure(contents[cpuFile], "usage_usec ")) * time.Microsecond
 	} else {

@@ -168,12 +168,13 @@ func (t *task) adopt(pid uint32) error {
 		}
 		before = cgroup.Usage(nil).OOMKills
 	}
+	parentBefore := cgroup.ParentOOMKills()
 
 	t.pod.mu.Lock()
 	// After its exit the pid may have been another process's.
 	if t.init.exited == nil {
 		t.InitIdentity, t.Cgroup, t.OwnCgroup = identity, cgroup, own
-		t.OOM = state.OOM{Before: before, Reported: before}
+		t.OOM = state.OOM{Before: before, Reported: before, ParentBefore: parentBefore}
 	}
 	s := t.Task
 	t.pod.mu.Unlock()

@@ -74,6 +74,8 @@ type OOM struct {
 	Before   uint64 `json:"before,omitempty"`   // when the container got the cgroup
 	Reported uint64 `json:"reported,omitempty"` // at the last event
 	Survived uint64 `json:"survived,omitempty"` // the latest that init was seen to outlive
+	// ParentBefore is the parent cgroup's count when the container got its own.
+	ParentBefore uint64 `json:"parent_before,omitempty"`
 	// KillSent says that a client has sent init SIGKILL, which then explains its death.
 	KillSent bool `json:"kill_sent,omitempty"`
 }

@@ -74,8 +74,5 @@ func (s Status) After(e Event) (Status, error) {
 	return s, fmt.Errorf("cannot %s a %s %s: %w", e, s, noun, kind)
 }
 
-// Pending reports whether a call is in the midst of changing the process.
-func (s Status) Pending() bool { return s == Creating || s == Starting || s == Pausing }
-
 // Ended reports whether the process will never run again.
 func (s Status) Ended() bool { return s == Stopped || s == Deleted }

@@ -1,0 +1,71 @@
+package runtime
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/containerd/errdefs"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandboxshim/sandboxshim/internal/settings"
+)
+
+func TestOnlyRuncAndCrunThemselvesAreBypassed(t *testing.T) {
+	for _, c := range []struct {
+		name, content string
+		native        bool
+	}{{"runc", "\x7fELF", true}, {"crun", "\x7fELF", true}, {"runsc", "\x7fELF", false}, {"runc", "#!/bin/sh\n", false}} {
+		dir := t.TempDir()
+		require.NoError(t, os.WriteFile(filepath.Join(dir, c.name), []byte(c.content), 0o700))
+		oci, err := Resolve(settings.Runtime{BinaryName: c.name, Root: "/state"}, "ns", "", "/nowhere:"+dir)
+		require.NoError(t, err)
+		assert.Equal(t, OCI{Path: filepath.Join(dir, c.name), Root: "/state/ns", Native: c.native}, oci)
+	}
+	_, err := Resolve(settings.Runtime{}, "ns", "", "/nowhere")
+	assert.EqualError(t, err, `OCI runtime "runc": executable file not found in $PATH (/nowhere)`)
+}
+
+func TestSystemdIsInferredUnlessSet(t *testing.T) {
+	assert.True(t, usesSystemd(settings.Runtime{}, "system.slice:nerdctl:web"))
+	assert.False(t, usesSystemd(settings.Runtime{}, "/default/web"))
+	assert.False(t, usesSystemd(settings.Runtime{}, "/odd:but:absolute"))
+	assert.False(t, usesSystemd(settings.Runtime{SystemdCgroup: new(false)}, "system.slice:nerdctl:web"))
+	assert.True(t, usesSystemd(settings.Runtime{SystemdCgroup: new(true)}, ""))
+}
+
+func TestFailureCarriesTheRuntimesLastError(t *testing.T) {
+	log := []byte(`{"level":"error","msg":"first"}` + "\ntorn{\n" + `{"level":"error","msg":"file does not exist\n"}` + "\n" + `{"level":"warning","msg":"later"}`)
+	err := Failure("create", log, []byte("noise"), "exit status 1")
+	require.EqualError(t, err, "OCI runtime create failed: file does not exist")
+	assert.False(t, errdefs.IsNotFound(err), "containerd would take that for a missing task")
+
+	assert.EqualError(t, Failure("start", nil, []byte("no log\n"), "exit status 3"), "OCI runtime start failed: exit status 3: no log")
+	assert.True(t, errdefs.IsNotFound(Failure("delete", nil, []byte("container does not exist"), "")))
+	assert.True(t, errdefs.IsNotFound(Failure("kill", nil, []byte("container not running"), "")))
+	assert.False(t, errdefs.IsNotFound(Failure("delete", nil, []byte("device or resource busy"), "")))
+}
+
+func TestOneInotifyInstanceServesSharedAndSeparateFiles(t *testing.T) {
+	var w fileWatcher
+	watch := func(path string) (chan struct{}, func()) {
+		f, err := os.OpenFile(path, os.O_CREATE, 0o600)
+		require.NoError(t, err)
+		require.NoError(t, f.Close())
+		changed := make(chan struct{}, 16)
+		stop, err := w.watch(path, func() { changed <- struct{}{} })
+		require.NoError(t, err)
+		return changed, stop
+	}
+	shared := filepath.Join(t.TempDir(), "shared")
+	stopped, stop := watch(shared)
+	sharing, _ := watch(shared)
+	apart, _ := watch(filepath.Join(t.TempDir(), "apart"))
+
+	stop()
+	require.NoError(t, os.WriteFile(shared, []byte("oom_kill 1"), 0o600))
+	<-sharing
+	assert.Empty(t, stopped)
+	assert.Empty(t, apart)
+}

@@ -1,0 +1,140 @@
+package outbox
+
+import (
+	"context"
+	"encoding/binary"
+	"io"
+	"net"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	eventsapi "github.com/containerd/containerd/api/services/ttrpc/events/v1"
+	"github.com/containerd/containerd/api/types"
+	"github.com/containerd/ttrpc"
+	"github.com/stretchr/testify/assert"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+)
+
+// daemon stands in for containerd, on a fake clock and with faults to order.
+type daemon struct {
+	mu       sync.Mutex
+	down     bool
+	dropNext bool // take the next event, but die before answering
+	topics   []string
+}
+
+func (d *daemon) dial() (net.Conn, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.down {
+		return nil, net.ErrClosed
+	}
+	ours, theirs := net.Pipe()
+	go d.serve(ours)
+	return theirs, nil
+}
+
+func (d *daemon) serve(conn net.Conn) {
+	defer conn.Close()
+	for header := make([]byte, 10); ; {
+		if _, err := io.ReadFull(conn, header); err != nil {
+			return
+		}
+		body := make([]byte, binary.BigEndian.Uint32(header))
+		var request ttrpc.Request
+		var forward eventsapi.ForwardRequest
+		if _, err := io.ReadFull(conn, body); err != nil || proto.Unmarshal(body, &request) != nil || proto.Unmarshal(request.GetPayload(), &forward) != nil {
+			return
+		}
+		code, drop := codes.OK, false
+		d.set(func() {
+			if topic := forward.GetEnvelope().GetTopic(); topic == "invalid" {
+				code = codes.InvalidArgument
+			} else {
+				d.topics = append(d.topics, topic)
+			}
+			drop, d.dropNext = d.dropNext, false
+		})
+		if drop {
+			return
+		}
+		response, _ := proto.Marshal(&ttrpc.Response{Status: status.New(code, "").Proto()})
+		binary.BigEndian.PutUint32(header, uint32(len(response)))
+		header[8] = 2
+		_, _ = conn.Write(append(header[:10:10], response...))
+	}
+}
+
+func (d *daemon) set(change func()) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	change()
+}
+
+func (d *daemon) after(elapsed time.Duration) (topics []string) {
+	time.Sleep(elapsed)
+	synctest.Wait()
+	d.set(func() { topics = d.topics })
+	return topics
+}
+
+func scenario(t *testing.T, d *daemon, play func(t *testing.T, o *Outbox, add func(id, topic string))) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		o := start(t.Context(), d.dial)
+		play(t, o, func(id, topic string) {
+			o.Add(Event{TaskID: id, Envelope: &types.Envelope{Namespace: "ns", Topic: topic}})
+		})
+	})
+}
+
+func TestBacklogOutlastsAnOutageAndWaitsForSubscribers(t *testing.T) {
+	d := &daemon{down: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
+		add("a", "a oom")
+		add("b", "b exit")
+		add("a", "a exit")
+		assert.Empty(t, d.after(time.Hour))
+		assert.Equal(t, 3, o.Len())
+
+		d.set(func() { d.down = false })
+		assert.Empty(t, d.after(maxRetry))
+		add("new", "new create")
+		assert.Equal(t, []string{"new create"}, d.after(0), "a task with no backlog is not held")
+		assert.Equal(t, []string{"new create", "a oom", "b exit", "a exit"}, d.after(subscriberGrace))
+		assert.Zero(t, o.Len())
+	})
+}
+
+func TestFlushSkipsTheGraceAndIsBounded(t *testing.T) {
+	d := &daemon{down: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
+		add("a", "a exit")
+		add("b", "b exit")
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		o.Flush(ctx, "ns", "b")
+		assert.Equal(t, 2, o.Len(), "giving up drops nothing")
+
+		d.set(func() { d.down = false })
+		began := time.Now()
+		o.Flush(t.Context(), "ns", "b")
+		assert.Zero(t, time.Since(began))
+		assert.Equal(t, []string{"b exit"}, d.after(0))
+	})
+}
+
+func TestUnconfirmedEventIsRepeatedAndARefusedOneIsNot(t *testing.T) {
+	d := &daemon{dropNext: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
+		add("a", "start")
+		add("a", "invalid")
+		add("a", "exit")
+		assert.Equal(t, []string{"start", "start", "exit"}, d.after(time.Second))
+		assert.Zero(t, o.Len())
+	})
+}
