@@ -142,7 +142,7 @@ func TestReattachAnswersForItsOwnRunOnly(t *testing.T) {
 func TestReattachFindsAConfiguredLedger(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	dir := filepath.Join(f.Dir, "elsewhere")
-	writeSettings(f, "[ledger]\ndir = '"+dir+"'\n")
+	writeSettings(f, "ledger_dir = '"+dir+"'\n")
 	task := f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil)
 	f.Wait(task)
 	want := f.Delete(task)
@@ -178,10 +178,13 @@ func TestReattachErrorsAreNotExits(t *testing.T) {
 
 	spec := harness.ProcessSpec("")
 	spec.Args = []string{"/absent"}
-	exec, err := task.Exec(f.Ctx, "broken", spec, cio.NullIO)
-	f.Must(err)
-	require.Error(t, exec.Start(f.Ctx))
-	require.ErrorIs(t, errorOf(client.WaitExec(f.Ctx, "job", "broken")), reattach.ErrNotStarted)
+	stock := f.Run(harness.Container{ID: "stock", Runtime: harness.StockRuntime, Steps: "pause"}, nil)
+	for _, parent := range []containerd.Task{task, stock} {
+		exec, err := parent.Exec(f.Ctx, "broken", spec, cio.NullIO)
+		f.Must(err)
+		require.Error(t, exec.Start(f.Ctx))
+		require.ErrorIs(t, errorOf(client.WaitExec(f.Ctx, parent.ID(), "broken")), reattach.ErrNotStarted)
+	}
 
 	own, err := f.NewClient()
 	f.Must(err)

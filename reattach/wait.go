@@ -169,10 +169,10 @@ func (w *waiting) withinHint(ctx context.Context, do func(context.Context)) {
 func (w *waiting) conclude() (_ Exit, done bool, _ error) {
 	s := w.last
 	reply := w.reply
+	if w.failedToStart() {
+		return Exit{}, true, w.noResult(s, fmt.Errorf("%w: its start failed", ErrNotStarted))
+	}
 	if s.process != nil && s.process.Status != tasktypes.Status_STOPPED {
-		if reply != nil && s.process.Status == tasktypes.Status_CREATED && s.process.Pid == 0 {
-			return Exit{}, true, w.noResult(s, fmt.Errorf("%w: its start failed", ErrNotStarted))
-		}
 		w.reply, w.hint = nil, report{}
 		return Exit{}, false, nil
 	}
@@ -194,6 +194,16 @@ func (w *waiting) conclude() (_ Exit, done bool, _ error) {
 		return Exit{}, true, w.vanished(s)
 	}
 	return Exit{}, false, nil
+}
+
+// failedToStart spots an exec that never had a pid. A shim lets its waiters go
+// with some status, and may or may not call it stopped.
+func (w *waiting) failedToStart() bool {
+	p := w.last.process
+	if w.execID == "" || p == nil || p.Pid != 0 {
+		return false
+	}
+	return p.Status == tasktypes.Status_STOPPED || (p.Status == tasktypes.Status_CREATED && w.reply != nil)
 }
 
 func (w *waiting) suspect(diagnostic string) {
