@@ -64,7 +64,7 @@ func ownerID(field *uint32) setter {
 		// To chown, the largest uint32 means "leave as it is".
 		n, ok := value.(int64)
 		if !ok || n < 0 || n >= math.MaxUint32 {
-			return want("a whole number from 0 to 4294967294", value)
+			return want("a whole number from 0 to 4294967294, without quotes", value)
 		}
 		*field = uint32(n)
 		return nil
@@ -75,7 +75,7 @@ func count(field *int) setter {
 	return func(value any) error {
 		n, ok := value.(int64)
 		if !ok || n < 1 || n > math.MaxInt32 {
-			return want("a whole number from 1 to 2147483647", value)
+			return want("a whole number from 1 to 2147483647, without quotes", value)
 		}
 		*field = int(n)
 		return nil
