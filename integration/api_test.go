@@ -90,26 +90,29 @@ func TestTaskThatNeverStarts(t *testing.T) {
 
 func TestKill(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
-	task := f.Run(harness.Container{ID: "target", Steps: "note USR1 init note USR2 init-all mark init-up pause"}, nil)
-	exec := f.Exec(task, "exec", "note USR1 exec note USR2 exec-all mark exec-up pause", nil)
+	task := f.Run(harness.Container{ID: "target", Steps: "note USR1 init mark init-up pause"}, nil)
+	exec := f.Exec(task, "exec", "note USR1 exec mark exec-up pause", nil)
 	f.AwaitMark("init-up")
 	f.AwaitMark("exec-up")
 
 	f.Must(task.Kill(f.Ctx, syscall.SIGUSR1))
 	f.AwaitMark("init")
-	f.Must(task.Kill(f.Ctx, syscall.SIGUSR2, containerd.WithKillAll))
-	f.AwaitMark("init-all")
-	f.AwaitMark("exec-all")
-	assert.Zero(t, f.Marks("exec"))
 	f.Must(exec.Kill(f.Ctx, syscall.SIGUSR1))
 	f.AwaitMark("exec")
 	f.Must(exec.Kill(f.Ctx, syscall.SIGTERM))
 	requireExecExit(f, task, exec, 143)
 	assert.Equal(t, 1, f.Marks("init"))
+	assert.Equal(t, 1, f.Marks("exec"))
 
 	f.Must(task.Pause(f.Ctx))
 	f.Must(task.Kill(f.Ctx, syscall.SIGKILL))
 	requireExit(f, task, 137)
+
+	all := f.Run(harness.Container{ID: "all", Steps: "pause", Spec: sharedPids}, nil)
+	exec = f.Exec(all, "exec", "pause", nil)
+	f.Must(all.Kill(f.Ctx, syscall.SIGKILL, containerd.WithKillAll))
+	requireExecExit(f, all, exec, 137)
+	requireExit(f, all, 137)
 }
 
 func TestInitExitKillsTheRestOfASharedPidNamespace(t *testing.T) {

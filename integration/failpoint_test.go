@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
+	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
 // A step is a call or an exit, with the checks that it happened as it should.
@@ -213,4 +214,97 @@ func TestServerCrashAtEachFailpointOfAnUpgrade(t *testing.T) {
 	}
 	endNow(f, "go", task).check(t, waiting.exit().At)
 	requireExit(f, task, 42)
+}
+
+// haltAt waits until the server stops at an armed failpoint, and returns its
+// pid, or 0 if a call has its result without the server having got there.
+func haltAt(f *harness.Fixture, point string, result <-chan error) (server int) {
+	f.T.Helper()
+	f.Eventually("the server stops at "+point, func() bool {
+		for _, p := range f.Servers() {
+			if p.State == 'T' {
+				server = p.Pid
+			}
+		}
+		return server != 0 || len(result) > 0 && f.Disarm(point)
+	})
+	return server
+}
+
+func TestCallThatKeepsKillingTheServerFails(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	neighbour := f.Run(harness.Container{ID: "neighbour", Pod: "pod", Steps: "await go exit 7"}, nil)
+	waiting := beginWait(f, neighbour)
+	container, err := f.NewContainer(f.Ctx, harness.Container{ID: "poison", Pod: "pod", Steps: "mark ran"})
+	f.Must(err)
+
+	const point = "runtime.create.after"
+	f.Must(f.Arm(point, "stop"))
+	result := make(chan error, 1)
+	go func() { result <- errorOf(container.NewTask(f.Ctx, cio.NullIO)) }()
+	for crashes := 0; haltAt(f, point, result) != 0; crashes++ {
+		require.Less(t, crashes, 100, "the call is repeated without end")
+		f.Must(f.Arm(point, "stop"))
+		f.Must(f.KillServer(f.Ctx))
+	}
+
+	require.Error(t, <-result)
+	requireNoTrace(f, "poison")
+	requireNeverCreated(f, "poison")
+	assert.Zero(t, f.Marks("ran"))
+	endNow(f, "go", neighbour).check(t, waiting.exit().At)
+}
+
+func TestKeeperKilledAtEachFailpoint(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	bystander := f.Run(harness.Container{ID: "bystander", Steps: "pause"}, nil)
+	run := func(id string) (harness.Exit, error) {
+		return runToEnd(f.Context(t.Context()), f.Node, harness.Container{ID: id, Steps: "exit 42", Spec: sharedPids})
+	}
+	awaitIdle(f)
+	points := pointsOf(f, func() { f.Must(errorOf(run("clean"))) })
+	// Little happens between one step's end and the next one's beginning.
+	points = slices.DeleteFunc(points, func(point string) bool { return strings.HasSuffix(point, ".before") })
+	require.NotEmpty(t, points)
+
+	for i, point := range points {
+		t.Run(point, func(t *testing.T) {
+			f, id := f.For(t), fmt.Sprint("lost-", i)
+			awaitIdle(f)
+			f.Must(f.Arm(point, "stop"))
+			var told harness.Exit
+			result := make(chan error, 1)
+			go func() {
+				var err error
+				told, err = run(id)
+				result <- err
+			}()
+			// Without a keeper, the task has outrun the point, and there is nothing to kill.
+			if server := haltAt(f, point, result); server != 0 {
+				if keeper, err := f.KeeperPid(id); err == nil && f.Signal(keeper, syscall.SIGKILL) == nil {
+					f.Must(f.AwaitEnd(f.Ctx, keeper))
+				}
+				if err := f.Signal(server, syscall.SIGCONT); err != nil {
+					require.False(t, f.Alive(server), err)
+				}
+			}
+			t.Log("the client got:", <-result)
+
+			requireNoTrace(f, id)
+			f.Must(harness.Until(f.Ctx, func() error {
+				if processes := f.Processes(); len(processes) > len([]string{"containerd", "server", "bystander", "its keeper"}) {
+					return fmt.Errorf("too many processes: %v", processes)
+				}
+				records, err := f.Records(id)
+				if err == nil && slices.ContainsFunc(records, func(r ledger.Record) bool { return !r.Ended() }) {
+					return fmt.Errorf("the run has not ended: %+v", records)
+				}
+				return err
+			}))
+			if told.Code == 42 {
+				assert.Equal(t, told, recordedExit(f, f.Record(id)))
+			}
+			requireRunning(f, bystander)
+		})
+	}
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
@@ -127,7 +128,7 @@ func TestBadFrameCostsOnlyItsConnection(t *testing.T) {
 	requireCode(t, codes.Unimplemented, call("no.such.Service", "State", &emptypb.Empty{}))
 	require.Error(t, call(service, "State", wrapperspb.Bytes(junk)))
 	require.Error(t, call(service, "Exec", &taskapi.ExecProcessRequest{ID: "steady", ExecID: "no-spec"}))
-	require.Error(t, call(service, "Update", &taskapi.UpdateTaskRequest{ID: "steady"}))
+	require.Error(t, call(service, "Update", &taskapi.UpdateTaskRequest{ID: "steady", Resources: &anypb.Any{Value: junk}}))
 	require.Error(t, call(service, "Create", &taskapi.CreateTaskRequest{}))
 	f.Must(call(service, "State", &taskapi.StateRequest{ID: "steady"}))
 

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -112,33 +111,45 @@ func TestRetentionSparesTasksThatExist(t *testing.T) {
 		settings string
 		kept     []string
 	}{
-		"by count": {"ledger_max_runs = 4", []string{"running", "undeleted", "old-3", "old-4"}},
+		"by count": {"ledger_max_runs = 2", []string{"running", "undeleted", "old-3", "old-4"}},
 		"by age":   {`ledger_max_age = "1s"`, []string{"running", "undeleted"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := parallelNode(t, harness.Options{Settings: c.settings})
-			running := f.Run(harness.Container{ID: "running", Steps: "await go exit 1"}, nil)
+			f := parallelNode(t, harness.Options{})
+			running := f.Run(harness.Container{ID: "running", Steps: "pause"}, nil)
 			undeleted := f.Run(harness.Container{ID: "undeleted", Steps: "exit 2"}, nil)
 			f.Wait(undeleted)
 			for i := range 5 {
-				f.Must(errorOf(runToEnd(f.Ctx, f.Node, harness.Container{ID: fmt.Sprint("old-", i)})))
+				f.Must(errorOf(runToEnd(f.Ctx, f.Node, harness.Container{ID: fmt.Sprint("old-", i), Steps: "exit 0"})))
 			}
-
-			// Every server applies retention when it starts.
-			f.Must(harness.Until(f.Ctx, func() error {
+			recorded := func() []string {
 				listing, err := f.Ledger(ledger.Query{})
-				if err != nil || slices.Equal(c.kept, idsOf(listing)) {
-					return err
-				}
-				f.Must(f.KillServer(f.Ctx))
-				time.Sleep(500 * time.Millisecond)
-				return fmt.Errorf("the ledger has %v", idsOf(listing))
-			}))
-			requireRecorded(f, f.Record("undeleted"), undeleted, f.Wait(undeleted))
-			assert.False(t, f.Record("running").Ended())
+				f.Must(err)
+				return idsOf(listing)
+			}
+			time.Sleep(time.Until(f.Record("old-4").ExitedAt.Add(time.Second)))
+			require.Len(t, recorded(), 7)
+
+			// A server applies retention soon after it starts.
+			writeSettings(f, c.settings)
+			crashServer(f)
+			f.Eventually("retention takes the old runs", func() bool { return len(recorded()) <= len(c.kept) })
+			assert.Equal(t, c.kept, recorded())
 			requireRunning(f, running)
+			requireExit(f, undeleted, 2)
 		})
 	}
+}
+
+func TestRetentionKeepsUpWithDeletions(t *testing.T) {
+	f := parallelNode(t, harness.Options{Settings: "ledger_max_runs = 2"})
+	for i := range 6 {
+		requireHealthy(f, fmt.Sprint("run-", i))
+	}
+	f.Must(f.AwaitNoLeaks(f.Ctx))
+	listing, err := f.Ledger(ledger.Query{})
+	f.Must(err)
+	assert.Equal(t, []string{"run-4", "run-5"}, idsOf(listing))
 }
 
 func TestFullLedgerDisk(t *testing.T) {
@@ -181,6 +192,27 @@ func TestFailingLedgerDiskIsRetried(t *testing.T) {
 	remount(0)
 	f.Eventually("the exit is recorded after all", func() bool { return f.Record("unlucky").Ended() })
 	assert.Equal(t, exit, requireExit(f, task, 42))
+}
+
+func TestStalledLedgerDiskDelaysAnExitOnlyBriefly(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	task := f.Run(harness.Container{ID: "stalled", Steps: "await go exit 42"}, nil)
+	// A writer waits for a record's lock as it would for the disk.
+	lock, err := os.Open(recordPath(f, "stalled"))
+	f.Must(err)
+	defer lock.Close()
+	f.Must(syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
+
+	ended := endNow(f, "go", task)
+	exit := requireStopped(f, task, 42)
+	ended.check(t, exit.At)
+	awaitLog(f, "stalled for")
+	requireHealthy(f, "neighbour")
+	requireDeleted(f, "stalled", exit)
+
+	f.Must(syscall.Flock(int(lock.Fd()), syscall.LOCK_UN))
+	f.Eventually("the exit is recorded after all", func() bool { return f.Record("stalled").Ended() })
+	requireRecorded(f, f.Record("stalled"), task, exit)
 }
 
 func TestFullStateDirectory(t *testing.T) {
@@ -260,19 +292,36 @@ func TestDamagedRecordsAreNamedAndNeverReadAsExits(t *testing.T) {
 		editRecord(f, id, damage.edit)
 	}
 
+	requireNamed := func() {
+		t.Helper()
+		listing, err := f.Ledger(ledger.Query{})
+		f.Must(err)
+		assert.Contains(t, idsOf(listing), "sound")
+		for _, record := range listing.Records {
+			_, damaged := damages[record.ID]
+			assert.Equal(t, !damaged, record.Authoritative(), record.ID)
+		}
+		require.Len(t, listing.Problems, len(damages))
+		for _, problem := range listing.Problems {
+			assert.ErrorIs(t, problem, damages[problem.ID].want, problem.ID)
+			assert.FileExists(t, problem.Path)
+		}
+	}
+	requireNamed()
+
+	// The next server's upkeep comes upon them.
 	requireHealthy(f, "later")
-	listing, err := f.Ledger(ledger.Query{})
-	f.Must(err)
-	for _, record := range listing.Records {
-		_, damaged := damages[record.ID]
-		assert.Equal(t, !damaged, record.Authoritative(), record.ID)
+	for _, id := range []string{"truncated", "zeroed", "corrupt"} {
+		f.Eventually(id+" is set aside", func() bool { return len(setAside(f, id)) == 1 })
+		awaitLog(f, id+"@")
 	}
-	assert.Subset(t, idsOf(listing), []string{"sound", "later"})
-	require.Len(t, listing.Problems, len(damages))
-	for _, problem := range listing.Problems {
-		assert.ErrorIs(t, problem, damages[problem.ID].want, problem.ID)
-		assert.FileExists(t, problem.Path)
-	}
+	assert.Empty(t, setAside(f, "newer"), "a later version can read it")
+	requireNamed()
+}
+
+func setAside(f *harness.Fixture, id string) []string {
+	paths, _ := filepath.Glob(filepath.Join(f.LedgerDir(), "damaged", "*@"+id+"@*"))
+	return paths
 }
 
 func TestDamagedRecordOfARunningTaskIsSetAside(t *testing.T) {
@@ -289,7 +338,5 @@ func TestDamagedRecordOfARunningTaskIsSetAside(t *testing.T) {
 	f.Must(err)
 	require.Len(t, listing.Records, 1)
 	requireRecorded(f, listing.Records[0], task, exit)
-	setAside, err := filepath.Glob(filepath.Join(f.LedgerDir(), "damaged", "*@running@*"))
-	f.Must(err)
-	assert.Len(t, setAside, 1)
+	assert.Len(t, setAside(f, "running"), 1)
 }

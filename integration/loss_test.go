@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,8 +12,11 @@ import (
 
 	"github.com/containerd/containerd/api/events"
 	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/containerd/errdefs"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -217,4 +221,33 @@ func TestReboot(t *testing.T) {
 	assert.Equal(t, finished, []ledger.Record{f.Record("deleted"), f.Record("exited")})
 	assert.False(t, runs[1].Ended())
 	assert.Equal(t, bootID(f), runs[1].BootID)
+}
+
+// runc makes a container's cgroups well before it writes the state by which its delete command would find them.
+func TestRuntimeKilledHalfWayThroughCreate(t *testing.T) {
+	t.Parallel()
+	for name, withKeeper := range map[string]bool{"by itself": false, "with its keeper": true} {
+		t.Run(name, func(t *testing.T) {
+			f := parallelNode(t, harness.Options{RuntimeWrapper: `[ "$verb" = create ] && echo $$ >"$shared/pid"`})
+			// The hook runs at that stage, and ends when the runtime does.
+			hook := specs.Hook{Path: "/bin/sh", Args: []string{"sh", "-c", `cd "$0"; echo >>hooked; while kill -0 "$(cat pid)"; do sleep 0.05; done`, f.SharedDir()}}
+			withHook := func(_ context.Context, _ oci.Client, _ *containers.Container, s *oci.Spec) error {
+				s.Hooks = &specs.Hooks{CreateRuntime: []specs.Hook{hook}}
+				return nil
+			}
+			container, err := f.NewContainer(f.Ctx, harness.Container{ID: "half", Steps: "pause", Spec: []oci.SpecOpts{withHook}})
+			f.Must(err)
+			created := inBackground(func() error { return errorOf(container.NewTask(f.Ctx, cio.NullIO)) })
+			f.AwaitMark("hooked")
+
+			victim := sharedPid(f, "pid")
+			if withKeeper {
+				victim = keeperPid(f, "half")
+			}
+			f.Must(f.Signal(victim, syscall.SIGKILL))
+			require.Error(t, created())
+			f.Must(f.AwaitNoLeaks(f.Ctx))
+			requireNeverCreated(f, "half")
+		})
+	}
 }

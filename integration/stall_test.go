@@ -11,6 +11,7 @@ import (
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/api/services/tasks/v1"
+	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -197,6 +198,7 @@ func TestFaultyRuntimeHoldsUpOnlyItsCall(t *testing.T) {
 			}
 			f.Must(task.Start(f.Ctx))
 			failOnce("pause", task.Pause, promptState)
+			f.Eventually("the pause is undone", func() bool { return f.Status(task).Status == containerd.Running })
 			exec, err := task.Exec(f.Ctx, "exec", harness.ProcessSpec("pause"), cio.NullIO)
 			f.Must(err)
 			failOnce("exec", exec.Start, promptState)
