@@ -3,8 +3,12 @@
 # Flags, as in BENCH='-figures lifecycle,kill -samples 20'. BENCH=-help lists them.
 BENCH ?=
 
-.PHONY: bench
+.PHONY: bench bench-scale
 
 bench: need-root build harness
 	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/bench
 	@SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin $(TEST_BIN)/bench $(BENCH)
+
+bench-scale: need-root build harness
+	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/scale
+	@SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin $(TEST_BIN)/scale $(BENCH)
