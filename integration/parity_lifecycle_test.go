@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"fmt"
 	"slices"
 	"syscall"
 	"testing"
@@ -175,17 +176,35 @@ func TestParityLifecycle(t *testing.T) {
 		assert.Contains(t, names, task.Pid())
 		assert.Equal(t, "named", names[exec.Pid()])
 	})
-	run("init's exit kills the rest in the host's pid namespace", func(t *testing.T, f *harness.Fixture) {
-		task := f.Run(harness.Container{ID: "host-pid", Steps: "background pause mark forked await leave", Spec: []oci.SpecOpts{oci.WithHostNamespace(specs.PIDNamespace)}}, nil)
-		f.AwaitMark("forked")
-		processes, err := task.Pids(f.Ctx)
-		f.Must(err)
-		require.Len(t, processes, 2)
-		f.Must(f.Trigger("leave"))
-		for _, p := range processes {
-			f.Must(f.AwaitEnd(f.Ctx, int(p.Pid)))
-		}
-		assert.Zero(t, f.Wait(task).Code)
+	for _, owner := range []string{"host", "pod"} {
+		run("init's exit kills the rest in the "+owner+"'s pid namespace", func(t *testing.T, f *harness.Fixture) {
+			neighbour := f.Run(harness.Container{ID: owner + "-neighbour", Pod: owner, Steps: "pause"}, nil)
+			namespace := oci.WithHostNamespace(specs.PIDNamespace)
+			if owner == "pod" {
+				namespace = oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.PIDNamespace, Path: fmt.Sprintf("/proc/%d/ns/pid", neighbour.Pid())})
+			}
+			steps := fmt.Sprintf("background pause mark %[1]s-forked await %[1]s-leave", owner)
+			task := f.Run(harness.Container{ID: owner, Pod: owner, Steps: steps, Spec: []oci.SpecOpts{namespace}}, nil)
+			f.AwaitMark(owner + "-forked")
+			processes, err := task.Pids(f.Ctx)
+			f.Must(err)
+			require.Len(t, processes, 2)
+			f.Must(f.Trigger(owner + "-leave"))
+			for _, p := range processes {
+				f.Must(f.AwaitEnd(f.Ctx, int(p.Pid)))
+			}
+			assert.Zero(t, f.Wait(task).Code)
+			assert.True(t, f.Alive(int(neighbour.Pid())))
+		})
+	}
+	run("killing all of a paused task ends its execs", func(t *testing.T, f *harness.Fixture) {
+		task := f.Run(harness.Container{ID: "thaw", Steps: "pause"}, nil)
+		exec := f.Exec(task, "e", "pause", nil)
+		f.Must(task.Pause(f.Ctx))
+		f.Must(task.Kill(f.Ctx, syscall.SIGKILL, containerd.WithKillAll))
+		assert.EqualValues(t, 137, f.Wait(exec).Code)
+		assert.EqualValues(t, 137, f.Wait(task).Code)
+		f.Delete(task)
 	})
 	run("Delete tolerates missing runtime state", func(t *testing.T, f *harness.Fixture) {
 		task := f.Run(harness.Container{ID: "stateless", Steps: "exit 10"}, nil)
