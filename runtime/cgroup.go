@@ -9,12 +9,14 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/containerd/cgroups/v3"
 	"github.com/containerd/cgroups/v3/cgroup1"
 	"github.com/containerd/cgroups/v3/cgroup2"
 	"github.com/containerd/errdefs"
 	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -88,6 +90,27 @@ func CgroupAt(path string) (Cgroup, error) {
 		err = fmt.Errorf("no hierarchy has the cgroup %s", path)
 	}
 	return c, err
+}
+
+// RemoveCgroup removes the cgroup that a spec names, if it is empty. A runtime
+// that is killed while it creates a container has no note of having made it.
+// systemd removes an empty cgroup of its own.
+func RemoveCgroup(cgroupsPath string) {
+	// The runtime's half-made init ends when it finds the runtime gone.
+	const patience, interval = 500 * time.Millisecond, 10 * time.Millisecond
+	if cgroupsPath = filepath.Clean(cgroupsPath); !filepath.IsAbs(cgroupsPath) || cgroupsPath == "/" {
+		return
+	}
+	hierarchies := []string{cgroupRoot}
+	if cgroups.Mode() != cgroups.Unified {
+		hierarchies, _ = filepath.Glob(cgroupRoot + "/*")
+	}
+	deadline := time.Now().Add(patience)
+	for _, root := range hierarchies {
+		for errors.Is(unix.Rmdir(root+cgroupsPath), unix.EBUSY) && time.Now().Before(deadline) {
+			time.Sleep(interval)
+		}
+	}
 }
 
 // dir returns the cgroup's directory for a controller, or "" if it has none.

@@ -18,10 +18,10 @@ const nudgeLimit = 250 * time.Millisecond
 // deleteTask cleans up the task in the working directory and prints its exit.
 // containerd runs it when it has lost a shim, and after every ordinary Delete.
 func deleteTask(ctx context.Context, in invocation) error {
-	exit, socket, err := task.Salvage(ctx)
-	if err != nil {
+	if err := in.validate(); err != nil {
 		return err
 	}
+	exit, socket := task.Salvage(ctx, in.namespace, in.id)
 	if socket != "" {
 		nudge(ctx, socket, in.id)
 	} else if address, err := os.ReadFile(addressFile); err == nil {

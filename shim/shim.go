@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"runtime"
 
+	"github.com/containerd/containerd/v2/pkg/identifiers"
+
 	"github.com/sandboxshim/sandboxshim/internal/version"
 	"github.com/sandboxshim/sandboxshim/shim/internal/server"
 )
@@ -20,6 +22,17 @@ import (
 type invocation struct {
 	namespace, id, address string
 	debug                  bool
+}
+
+// validate refuses names that could reach outside a directory.
+func (in invocation) validate() error {
+	if err := identifiers.Validate(in.namespace); err != nil {
+		return fmt.Errorf("-namespace: %w", err)
+	}
+	if err := identifiers.Validate(in.id); err != nil {
+		return fmt.Errorf("-id: %w", err)
+	}
+	return nil
 }
 
 // Main runs the command with the given arguments, and returns its exit code.

@@ -12,7 +12,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/containerd/containerd/v2/pkg/identifiers"
 	"github.com/containerd/containerd/v2/pkg/schedcore"
 	"golang.org/x/sys/unix"
 
@@ -29,11 +28,8 @@ const addressFile = "address"
 // start finds or starts the pod's keeper, and prints its address. containerd
 // parses stdout and stderr together, so it prints nothing else unless it fails.
 func start(ctx context.Context, in invocation) error {
-	if err := identifiers.Validate(in.namespace); err != nil {
-		return fmt.Errorf("-namespace: %w", err)
-	}
-	if err := identifiers.Validate(in.id); err != nil {
-		return fmt.Errorf("-id: %w", err)
+	if err := in.validate(); err != nil {
+		return err
 	}
 	if !filepath.IsAbs(in.address) {
 		return fmt.Errorf("-address %q is not the absolute path of containerd's socket", in.address)
@@ -144,7 +140,7 @@ func startKeeper(in invocation, h handshake, shimCgroup, socket string, listener
 }
 
 // findExecutables returns the path by which the shim is installed, which may be
-// a link that an upgrade will turn, and the keeper's beside it or its target.
+// a link that an upgrade will turn, and the keeper's.
 func findExecutables() (shim, keeper string, err error) {
 	target, err := os.Executable()
 	if err != nil {
@@ -153,14 +149,16 @@ func findExecutables() (shim, keeper string, err error) {
 	if shim = os.Args[0]; !filepath.IsAbs(shim) {
 		shim = target
 	}
-	for _, beside := range []string{target, shim} {
-		keeper, err = exec.LookPath(filepath.Join(filepath.Dir(beside), version.KeeperBinary))
-		if err == nil {
+	// The last is for a copy of the shim alone, named by runtime_path.
+	for _, name := range []string{beside(target), beside(shim), version.KeeperBinary} {
+		if keeper, err = exec.LookPath(name); err == nil {
 			return shim, keeper, nil
 		}
 	}
-	return "", "", fmt.Errorf("%s must be installed beside %s: %w", version.KeeperBinary, shim, errors.Unwrap(err))
+	return "", "", fmt.Errorf("%s is neither beside %s nor on containerd's PATH: install it", version.KeeperBinary, shim)
 }
+
+func beside(shim string) string { return filepath.Join(filepath.Dir(shim), version.KeeperBinary) }
 
 // outrankParentForOOM makes the kernel prefer us to containerd as a victim, by the least amount.
 func outrankParentForOOM() error {

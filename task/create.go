@@ -26,6 +26,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/failpoint"
 	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
@@ -58,6 +59,7 @@ func (p *pod) create(c *call, r *taskapi.CreateTaskRequest) (proto.Message, erro
 		}
 	}
 
+	p.keeper.Send(&wire.Interrupt{Call: c.id})
 	t.rollBack()
 	return nil, p.commit("create-undone", func(ch *change) error {
 		ch.remove(t.init)
@@ -138,7 +140,7 @@ func (p *pod) plan(r *taskapi.CreateTaskRequest) (*state.Task, error) {
 		Keeper: p.keeperID, KeeperSocket: p.hello.Socket,
 		Runtime: oci, IoUID: options.IoUID, IoGID: options.IoGID, SpoolLimit: node.SpoolLimit,
 		LedgerDir:  cmp.Or(node.LedgerDir, ledgerstore.DefaultDir(dir.ContainerdRoot())),
-		SharesPids: spec.SharesPids(), HasRootfs: len(r.GetRootfs()) > 0,
+		SharesPids: spec.SharesPids(), CgroupsPath: spec.Linux.CgroupsPath, HasRootfs: len(r.GetRootfs()) > 0,
 		Checkpoint: r.GetCheckpoint(), ParentCheckpoint: r.GetParentCheckpoint(),
 		Init: state.Process{Status: state.Creating, Stdio: stdio},
 	}, nil
@@ -280,10 +282,13 @@ func (t *task) rollBack() {
 		if err := t.chore("delete", t.ID); !errdefs.IsNotFound(err) {
 			errs = append(errs, err)
 		}
+		runtime.RemoveCgroup(t.CgroupsPath)
 	}
 	if t.pod.ctx.Err() != nil {
 		return
 	}
+	ctx, cancel = context.WithTimeout(t.pod.ctx, choreLimit)
+	defer cancel()
 	errs = append(errs, t.unmountRootfs(ctx))
 	t.recorder.Await(t.recorder.Do("discard", func() error { return t.ledger.store.Discard(v.owner.Record()) }))
 	_ = os.Remove(t.init.pidFile())

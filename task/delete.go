@@ -65,11 +65,17 @@ func (p *pod) delete(c *call, _ *taskapi.DeleteRequest) (proto.Message, error) {
 	p.service.outbox.Flush(flush, t.Namespace, t.ID)
 
 	return nil, p.commit("removed", func(ch *change) error {
+		neverStarted := pr.Exit == nil
 		// An exec may have gone with its task, whose ID may be in use again.
 		if pr.isInit() && p.tasks[t.ID] == t || t.execs[pr.ExecID] == pr {
 			ch.remove(pr)
 		}
-		ch.answer(c, deleteResponse(pr.Process), nil)
+		response := deleteResponse(pr.Process)
+		if neverStarted {
+			// containerd's clients expect this. A waiter gets 255, so as not to see a success.
+			response.ExitStatus = 0
+		}
+		ch.answer(c, response, nil)
 		return nil
 	})
 }
@@ -179,7 +185,9 @@ func (t *task) markDeleted(c *call) error {
 	}
 
 	s := t.init.view().owner
-	t.releaseRecord(s)
+	if err := t.releaseRecord(s); err != nil {
+		return err
+	}
 	// containerd runs the shim's delete command next, which then has nothing to do but report this.
 	if err := failpoint.Around("manifest.delete", s.WriteManifest); err != nil {
 		t.log.WithError(err).Debug("the delete command will clean up again")
@@ -192,10 +200,9 @@ func (t *task) markDeleted(c *call) error {
 // too slow for a starting containerd.
 func (t *task) forgetIfDisowned() bool {
 	v := t.init.view()
-	if v.now.Status != state.Stopped || !v.owner.Disowned() {
+	if v.now.Status != state.Stopped || !v.owner.Disowned() || t.releaseRecord(v.owner) != nil {
 		return false
 	}
-	t.releaseRecord(v.owner)
 	return t.pod.commit("disowned", func(ch *change) error {
 		if t.pod.tasks[t.ID] != t {
 			return nil

@@ -20,6 +20,9 @@ const (
 	execWait = 5 * time.Second
 	// settleWait is how long a read waits for an exit that is being recorded.
 	settleWait = 500 * time.Millisecond
+	// Wait's answer is held for a reader this long at most, and this long without progress.
+	flushWait  = 2 * time.Second
+	flushStall = 250 * time.Millisecond
 )
 
 // noteExit attaches an exit to its process. It returns nil if there is nothing to settle.
@@ -70,11 +73,11 @@ func (pr *process) settle() {
 		t.checkOOM()
 	}
 
-	_ = p.commit("exited", func(ch *change) error {
+	err := p.commit("exited", func(ch *change) error {
 		if err := pr.Apply(state.Exit); err != nil {
 			return err
 		}
-		pr.Exit = ending
+		pr.Exit, pr.flushing = ending, pr.Stdio.Stdout != "" || pr.Stdio.Stderr != ""
 		ch.commit.Settled = []string{pr.Name}
 		// Clients wait for the end of init's output before they delete it, so a
 		// descriptor that leaked must not put that off. An exec's children may
@@ -92,9 +95,29 @@ func (pr *process) settle() {
 		ch.publish(t, topicExit, exitEvent(t.ID, pr.Process))
 		return nil
 	})
+	if err != nil && p.ctx.Err() == nil && !errdefs.IsNotFound(err) {
+		t.log.WithError(err).Error("report an exit")
+	}
+	pr.flushOutput(exited.Process)
 	if pr.isInit() {
 		t.forgetIfDisowned()
 	}
+}
+
+// flushOutput answers the waiters once readers have caught up, or after a short
+// while. ctr and nerdctl close their FIFOs when Wait returns, read or not.
+func (pr *process) flushOutput(name string) {
+	p := pr.task.pod
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !pr.flushing {
+		return
+	}
+	p.mu.Unlock()
+	_, _ = p.keeper.Order(&wire.Flush{Process: name, Stall: flushStall, Limit: flushWait}).Await(p.ctx)
+	p.mu.Lock()
+	pr.flushing = false
+	pr.answerWaiters()
 }
 
 func exitEvent(taskID string, pr *state.Process) *events.TaskExit {

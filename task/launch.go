@@ -24,10 +24,12 @@ import (
 // processName is the keeper's name for the process that a call launches.
 func processName(c *call) string { return strconv.FormatUint(c.id, 10) }
 
-// pidFile is init.pid for init, where node agents look for it.
+// initPidFile is where the runc shim has it, and node agents look for it.
+const initPidFile = "init.pid"
+
 func (pr *process) pidFile() string {
 	if pr.isInit() {
-		return pr.task.Bundle.Join("init.pid")
+		return pr.task.Bundle.Join(initPidFile)
 	}
 	return pr.task.Bundle.Private(pr.view().now.Name + ".pid")
 }

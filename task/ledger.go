@@ -10,12 +10,18 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/task/internal/recorder"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
 // upkeepDelay keeps upkeep off the path of the call that prompts it, and lets
 // many deletions share one.
 const upkeepDelay = time.Second
+
+func (s *Service) newRecorder(t *state.Task) *recorder.Recorder {
+	return &recorder.Recorder{Log: log.L.WithFields(log.Fields{"namespace": t.Namespace, "id": t.ID}), Pending: &s.ledgerWork}
+}
 
 // recordProgress puts init's pid and start time in the ledger. A failure costs
 // nothing that the exit's record will not make up for.
@@ -42,16 +48,38 @@ func (t *task) recordExit(s state.Task) (ending *state.Ending, recorded bool) {
 	return s.Init.Exit, false
 }
 
-// releaseRecord hands a deleted task's run over to retention.
-func (t *task) releaseRecord(s state.Task) {
-	outcome := t.recorder.Insist("release", func() error {
-		defer t.ledger.scheduleUpkeep()
-		return releaseRun(t.ledger.store, &s)
-	})
-	// Otherwise the disk is known to be in trouble, and waiting would not help.
-	if s.Recorded || s.Init.Pid == 0 {
-		t.recorder.Await(outcome)
+// releaseRecord hands a deleted task's run over to retention. If the disk is in
+// trouble, the keeper holds the run until a server has succeeded.
+func (t *task) releaseRecord(s state.Task) error {
+	release := func() error { return t.ledger.release(&s) }
+	if (s.Recorded || s.Init.Pid == 0) && t.recorder.Await(t.recorder.Do("release", release)) {
+		return nil
 	}
+	err := t.pod.commit("unreleased", func(ch *change) error {
+		ch.commit.Records = append(ch.commit.Records, wire.Record{Key: unreleasedKey(&s), Value: state.Encode(&s)})
+		return nil
+	})
+	t.pod.insistOnRelease(t.recorder, &s)
+	return err
+}
+
+func (p *pod) insistOnRelease(r *recorder.Recorder, s *state.Task) {
+	place := p.service.ledgerAt(s.LedgerDir, p)
+	r.Insist("release", func() error {
+		err := place.release(s)
+		if err == nil {
+			p.keeper.Send(&wire.Commit{Records: []wire.Record{{Key: unreleasedKey(s)}}})
+		}
+		return err
+	})
+}
+
+func (l *ledgerPlace) release(s *state.Task) error {
+	err := releaseRun(l.store, s)
+	if err == nil {
+		l.scheduleUpkeep()
+	}
+	return err
 }
 
 // releaseRun releases a run, or discards one that never had a process.
@@ -128,6 +156,6 @@ func (l *ledgerPlace) sweep() {
 		if err != nil || s.RunID != record.RunID || !s.Keeper.Ends(0) {
 			continue
 		}
-		l.service.salvage(context.Background(), s, false)
+		l.service.salvage(context.Background(), s, l.service.newRecorder(s))
 	}
 }

@@ -2,6 +2,7 @@ package task
 
 import (
 	"errors"
+	"strings"
 
 	"github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
@@ -56,7 +57,8 @@ func (p *pod) resume(c *call, _ *taskapi.ResumeRequest) (proto.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := t.run(c.ctx, c, "resume", t.ID); err != nil {
+	// A Resume that was cut short may have thawed it.
+	if _, err := t.run(c.ctx, c, "resume", t.ID); err != nil && !strings.Contains(err.Error(), "not paused") {
 		return nil, err
 	}
 	return nil, p.commit("resumed", func(ch *change) error {

@@ -57,7 +57,7 @@ type task struct {
 	log   *log.Entry
 
 	ledger    *ledgerPlace
-	recorder  recorder.Recorder
+	recorder  *recorder.Recorder
 	oomChecks atomic.Int32
 	cleanups  []func() // for when the task leaves this server
 }
@@ -69,6 +69,8 @@ type process struct {
 
 	exited  *wire.Exited // from the keeper; Exit is set when it is settled
 	waiters []*call
+	// flushing holds the waiters back while readers catch up with the output.
+	flushing bool
 }
 
 func newPod(ctx context.Context, s *Service, conn *os.File, pid int, hello *wire.Hello) (*pod, error) {
@@ -161,7 +163,7 @@ func (p *pod) addTask(s *state.Task) *task {
 	t := &task{Task: *s, pod: p, execs: map[string]*process{}, log: p.log.WithField("id", s.ID)}
 	t.init = &process{Process: &t.Init, task: t}
 	t.ledger = p.service.ledgerAt(t.LedgerDir, p)
-	t.recorder.Log, t.recorder.Pending = t.log, &p.service.ledgerWork
+	t.recorder = p.service.newRecorder(s)
 	t.cleanups = append(t.cleanups, p.service.logs.Offer(t.Bundle.Log()))
 	p.tasks[t.ID] = t
 	return t

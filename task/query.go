@@ -63,7 +63,7 @@ func (pr *process) stateResponse() *taskapi.StateResponse {
 		r.ID = pr.ExecID
 	}
 	switch {
-	case pr.Exit != nil:
+	case pr.Status.Ended():
 		r.Status, r.ExitStatus, r.ExitedAt = tasktypes.Status_STOPPED, pr.Exit.ExitStatus(), timestamppb.New(pr.Exit.At)
 	case t.Init.Status == state.Paused || t.Init.Status == state.Pausing:
 		r.Status = apiStatus[t.Init.Status]
@@ -93,7 +93,7 @@ func (p *pod) wait(c *call, _ *taskapi.WaitRequest) (proto.Message, error) {
 
 // answerWaiters needs the mutex held.
 func (pr *process) answerWaiters() {
-	if pr.Exit == nil {
+	if pr.Exit == nil || pr.flushing && pr.Status != state.Deleted {
 		return
 	}
 	for _, c := range pr.waiters {

@@ -24,10 +24,12 @@ import (
 //	container/<id>            a state.Task
 //	event/<sequence>/<id>     a containerd.types.Envelope
 //	exec/<id>/<exec id>       a state.Process
+//	unreleased/<run id>       a deleted state.Task that the ledger has yet to take
 const (
-	taskPrefix  = "container"
-	eventPrefix = "event"
-	execPrefix  = "exec"
+	taskPrefix       = "container"
+	eventPrefix      = "event"
+	execPrefix       = "exec"
+	unreleasedPrefix = "unreleased"
 )
 
 var errRestore = errors.New("cannot restore the pod")
@@ -38,6 +40,8 @@ func (pr *process) recordKey() string {
 	}
 	return execPrefix + "/" + pr.task.ID + "/" + pr.ExecID
 }
+
+func unreleasedKey(s *state.Task) string { return unreleasedPrefix + "/" + s.RunID }
 
 func eventKey(sequence uint64, id string) string {
 	return fmt.Sprintf("%s/%020d/%s", eventPrefix, sequence, id)
@@ -120,6 +124,11 @@ func (p *pod) load(records map[string][]byte) ([]outbox.Event, error) {
 			p.lastEvent, err = strconv.ParseUint(parts[1], 10, 64)
 			err = errors.Join(err, proto.Unmarshal(records[key], envelope))
 			events = append(events, p.event(key, parts[2], envelope))
+		case parts[0] == unreleasedPrefix:
+			var s *state.Task
+			if s, err = state.Decode[state.Task](records[key]); err == nil {
+				p.insistOnRelease(p.service.newRecorder(s), s)
+			}
 		default:
 			err = errors.New("unknown kind of record")
 		}

@@ -52,7 +52,12 @@ func (p *pod) start(c *call, _ *taskapi.StartRequest) (proto.Message, error) {
 	}
 	return nil, p.commit("started", func(ch *change) error {
 		if err := pr.Apply(state.Succeed); err != nil {
+			p.keeper.Send(&wire.Release{Process: pr.Name}) // its task was deleted meanwhile
 			return err
+		}
+		if !pr.isInit() && t.init.exited != nil {
+			// It may have joined a shared pid namespace after the rest were killed.
+			p.keeper.Send(&wire.Signal{Process: pr.Name, Signal: uint32(unix.SIGKILL)})
 		}
 		pr.Pid, pr.StartedAt, pr.SpecFile = pid, startedAt, ""
 		if pr.StdinClosed {
@@ -76,6 +81,11 @@ func (p *pod) beginStart(c *call) (pr *process, err error) {
 		}
 		if init := pr.task.init; !pr.isInit() && (init.exited != nil || init.Status.Ended()) {
 			return fmt.Errorf("the init process of container %s is not running: %w", pr.task.ID, errdefs.ErrFailedPrecondition)
+		}
+		// An exit that is being recorded, and an exec that failed to start, still show as created.
+		if pr.Status == state.Created && (pr.exited != nil || pr.Exit != nil) {
+			_, err := state.Stopped.After(state.Start)
+			return err
 		}
 		if err := pr.Apply(state.Start); err != nil {
 			return err
@@ -106,7 +116,7 @@ func (pr *process) failStart(c *call, cause error) error {
 		}
 		if !pr.isInit() {
 			// An exec has one try, and whoever waits for it must not wait forever.
-			pr.Status, pr.Exit, pr.SpecFile = state.Stopped, state.Unknown(), ""
+			pr.Exit, pr.SpecFile = state.Unknown(), ""
 		}
 		ch.save(pr)
 		ch.answer(c, nil, cause)

@@ -99,6 +99,7 @@ const (
 	kindRelease
 	kindMeasure
 	kindControl
+	kindFlush
 )
 
 func newMessage(kind uint8) Message {
@@ -149,6 +150,8 @@ func newMessage(kind uint8) Message {
 		return new(Measure)
 	case kindControl:
 		return new(Control)
+	case kindFlush:
+		return new(Flush)
 	default:
 		return nil
 	}

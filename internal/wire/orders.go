@@ -167,3 +167,13 @@ type Measure struct{}
 
 func (*Measure) kind() uint8   { return kindMeasure }
 func (*Measure) fields() []any { return nil }
+
+// Flush answers when the readers that are there have all of a process's output
+// so far, or have made no progress for Stall, or after Limit.
+type Flush struct {
+	Process      string
+	Stall, Limit time.Duration
+}
+
+func (*Flush) kind() uint8     { return kindFlush }
+func (m *Flush) fields() []any { return []any{&m.Process, &m.Stall, &m.Limit} }

@@ -53,6 +53,7 @@ var version1 = []Message{
 	&Release{Process: "7"},
 	&Measure{},
 	&Control{Command: "status", JSON: []byte("{}"), Error: "no"},
+	&Flush{Process: "7", Stall: 1, Limit: 2},
 }
 
 func decode(b []byte) (Frame, error) { return ReadFrame(bufio.NewReader(bytes.NewReader(b))) }
@@ -132,10 +133,15 @@ func TestSenderKeepsOrderAndNeverWaits(t *testing.T) {
 	// Far more than the socket holds, before anything is read.
 	const count = 2000
 	sender := NewSender(ours)
+	large := &Record{Value: bytes.Repeat([]byte("is written in part"), 100_000)}
+	sender.Send(large)
 	for i := range count {
 		sender.Send(&Call{ID: uint64(i), Payload: make([]byte, 5000)})
 	}
 	r := bufio.NewReaderSize(theirs, BufferSize)
+	first, err := ReadFrame(r)
+	require.NoError(t, err)
+	require.True(t, assert.ObjectsAreEqual(large, first.Message))
 	for i := range count {
 		frame, err := ReadFrame(r)
 		require.NoError(t, err)

@@ -103,6 +103,9 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 		k.leaveIfDone()
 	} else if a, ok := k.answers[question{method, string(req.Payload)}]; ok && !k.hasExited(a.while) {
 		c.respond(req.Stream, a.response)
+		if method == wire.MethodProbe {
+			k.checkServer() // containerd is back, and events may be due
+		}
 	} else {
 		k.forward(c, method, req)
 	}

@@ -36,7 +36,8 @@ type link struct {
 
 	watchdog *time.Timer
 	watching bool
-	silent   int // heartbeats
+	checking bool // until the next Pong
+	silent   int  // heartbeats
 	patience int
 	// The latest call when the last Ping was sent, and when the last answered one was.
 	pingedAfter, heardAfter uint64
@@ -130,6 +131,14 @@ func (k *keeper) report(m wire.Message) {
 	k.watch(l)
 }
 
+// checkServer makes sure that the server is alive, although nothing is asked of it.
+func (k *keeper) checkServer() {
+	if k.link != nil {
+		k.link.checking = true
+		k.watch(k.link)
+	}
+}
+
 // watch starts the heartbeat, which runs only while the server owes us something.
 func (k *keeper) watch(l *link) {
 	if l.watching {
@@ -175,7 +184,7 @@ func (k *keeper) awaitsServer() bool {
 			return true
 		}
 	}
-	return k.link.pid == 0
+	return k.link.pid == 0 || k.link.checking
 }
 
 // serverUnavailable fails the calls of a keeper that has no task yet. With a

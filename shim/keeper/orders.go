@@ -52,11 +52,19 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 	case *wire.Release:
 		k.release(m.Process, reply)
 		return
+	case *wire.Flush:
+		if p := k.processes[m.Process]; p != nil && p.stdio.Unread() > 0 {
+			k.aside(func() {
+				p.stdio.Flush(m.Stall, m.Limit)
+				reply(wire.Result{})
+			})
+			return
+		}
 
 	case *wire.Welcome:
 		l.pid, l.patience = int(m.Pid), patience
 	case *wire.Pong:
-		l.heardAfter = l.pingedAfter
+		l.heardAfter, l.checking = l.pingedAfter, false
 	case *wire.Commit:
 		k.commit(m)
 	case *wire.Interrupt:

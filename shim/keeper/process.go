@@ -82,7 +82,12 @@ func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
 
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	// If the call is answered, the server has given up on this launch.
+	// The server may have given up on this launch, and would then never release the process.
+	select {
+	case <-cancel:
+		succeeded, result = false, outcome(errInterrupted)
+	default:
+	}
 	if !succeeded || err != nil || k.calls[m.Run.Call] == nil {
 		k.aside(p.close)
 		return result

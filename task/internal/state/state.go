@@ -35,12 +35,13 @@ type Task struct {
 	Keeper       proc.Identity `json:"keeper"`
 	KeeperSocket string        `json:"keeper_socket"`
 
-	Runtime    runtime.OCI `json:"runtime"`
-	IoUID      uint32      `json:"io_uid,omitempty"`
-	IoGID      uint32      `json:"io_gid,omitempty"`
-	SpoolLimit int64       `json:"spool_limit"`
-	LedgerDir  string      `json:"ledger_dir"`
-	SharesPids bool        `json:"shares_pids,omitempty"`
+	Runtime     runtime.OCI `json:"runtime"`
+	IoUID       uint32      `json:"io_uid,omitempty"`
+	IoGID       uint32      `json:"io_gid,omitempty"`
+	SpoolLimit  int64       `json:"spool_limit"`
+	LedgerDir   string      `json:"ledger_dir"`
+	SharesPids  bool        `json:"shares_pids,omitempty"`
+	CgroupsPath string      `json:"cgroups_path,omitempty"`
 	// Checkpoint, if set, is restored at Start.
 	Checkpoint       string `json:"checkpoint,omitempty"`
 	ParentCheckpoint string `json:"parent_checkpoint,omitempty"`

@@ -36,7 +36,7 @@ func TestFormat1IsRead(t *testing.T) {
 			Path: "/bin/runc", Root: "/run/containerd/runc/k8s.io",
 			SystemdCgroup: true, NoPivotRoot: true, NoNewKeyring: true, CriuWorkPath: "/w", Native: true,
 		},
-		IoUID: 1, IoGID: 2, SpoolLimit: 3, LedgerDir: "/l", SharesPids: true, Checkpoint: "/c", ParentCheckpoint: "/p",
+		IoUID: 1, IoGID: 2, SpoolLimit: 3, LedgerDir: "/l", SharesPids: true, CgroupsPath: "/g", Checkpoint: "/c", ParentCheckpoint: "/p",
 		HasRootfs: true, Mounted: true, Failure: &Failure{Code: 2, Message: "no"},
 		Cgroup: runtime.Cgroup{Unified: "/u", Controllers: map[string]string{"memory": "/m"}}, OwnCgroup: true,
 		OOM: OOM{Before: 1, Reported: 3, Survived: 2, ParentBefore: 4, KillSent: true},

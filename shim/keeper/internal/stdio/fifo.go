@@ -107,7 +107,7 @@ func (o *fifoOutput) awaitEmpty() error {
 	for interval := 100 * time.Microsecond; ; interval = min(2*interval, time.Second) {
 		left := unread(o.fifo)
 		switch {
-		case poll(descriptor(o.fifo), 0)&unix.POLLERR != 0:
+		case !o.hasReader():
 			return unix.EPIPE
 		case left == 0:
 			return nil

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -37,6 +38,7 @@ type Set struct {
 	owned            []*os.File // everything above, for Close
 	released         chan struct{}
 	moving, loggerUp sync.WaitGroup
+	copying          atomic.Int32 // loops that may have output in a buffer
 }
 
 // output is a pipe from the process, and the loop that empties it.
@@ -146,7 +148,11 @@ func (s *Set) openOutput(stream int, path string) (*os.File, error) {
 		out.run = fifo.run
 		s.fifos = append(s.fifos, fifo)
 	} else {
-		out.run = func() { out.source.copyTo(patientWriter{destination, s.released}) }
+		s.copying.Add(1)
+		out.run = func() {
+			defer s.copying.Add(-1)
+			out.source.copyTo(patientWriter{destination, s.released})
+		}
 	}
 	s.outputs = append(s.outputs, out)
 	// The process may open /dev/stdout again, as its own user.
@@ -165,7 +171,9 @@ func (s *Set) Start() error {
 			return fmt.Errorf("receive the terminal: %w", err)
 		}
 		s.terminal, s.toProcess = &source{file: master}, master
+		s.copying.Add(1)
 		go func() {
+			defer s.copying.Add(-1)
 			s.terminal.copyTo(s.fromTerminal)
 			_ = errors.Join(s.fromTerminal.Close(), master.Close())
 		}()
@@ -214,14 +222,6 @@ func (s *Set) Seal() {
 	for _, out := range s.outputs {
 		out.source.seal()
 	}
-}
-
-// Spooled returns the number of bytes that wait on disk for a reader.
-func (s *Set) Spooled() (n int64) {
-	for _, fifo := range s.fifos {
-		n += fifo.spool.size.Load()
-	}
-	return n
 }
 
 // Close delivers the rest of the output to readers that are still reading,

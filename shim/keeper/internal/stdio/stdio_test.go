@@ -103,6 +103,40 @@ func TestSpoolStopsAtItsLimitAndOutlastsTheProcess(t *testing.T) {
 	assert.Zero(t, s.Spooled())
 }
 
+func TestLastOutputOutlastsAReaderThatDiesBeforeReadingIt(t *testing.T) {
+	s := newStream(t, 1<<20)
+	dying := s.reader(t)
+	_, err := s.process.WriteString("last words")
+	require.NoError(t, errors.Join(err, s.process.Close()))
+	s.Flush(50*time.Millisecond, time.Minute)
+	require.EqualValues(t, len("last words"), s.Unread())
+	require.NoError(t, dying.Close())
+	assert.Zero(t, s.Unread(), "nobody is reading")
+
+	got, err := io.ReadAll(s.reader(t))
+	require.NoError(t, err)
+	assert.Equal(t, "last words", string(got))
+}
+
+func TestSpoolWrapsAround(t *testing.T) {
+	const limit = 100_000
+	s := newStream(t, limit)
+	want := noise(2 * limit)
+	go func() { _, _ = s.process.Write(want) }()
+	require.Eventually(t, func() bool { return s.Spooled() == limit }, time.Minute, time.Millisecond)
+
+	// A reader that takes a part moves the start of the ring.
+	first := s.reader(t)
+	require.Eventually(t, func() bool { return s.Spooled() < limit }, time.Minute, time.Millisecond)
+	require.NoError(t, first.Close())
+	require.Eventually(t, func() bool { return s.Spooled() == limit }, time.Minute, time.Millisecond)
+
+	got := make([]byte, len(want))
+	_, err := io.ReadFull(s.reader(t), got)
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(want, got))
+}
+
 func TestSealEndsOutputThatOthersHoldOpen(t *testing.T) {
 	s := newStream(t, 0)
 	r := s.reader(t)
@@ -165,7 +199,9 @@ func TestSpoolIsAQueue(t *testing.T) {
 			},
 			"": func(t *rapid.T) {
 				require.EqualValues(t, len(model), s.size.Load())
-				require.LessOrEqual(t, s.size.Load(), s.limit)
+				if info, err := s.file.Stat(); err == nil {
+					require.LessOrEqual(t, info.Size(), s.limit)
+				}
 			},
 		})
 	})

@@ -30,17 +30,17 @@ func receiveMaster(listener *os.File) (*os.File, error) {
 	}
 
 	var name [256]byte
-	control := make([]byte, unix.CmsgSpace(4))
+	rights := make([]byte, unix.CmsgSpace(4))
 	var size int
 	var recvErr error
 	err = raw.Read(func(fd uintptr) bool {
-		_, size, _, _, recvErr = unix.Recvmsg(int(fd), name[:], control, unix.MSG_CMSG_CLOEXEC)
+		_, size, _, _, recvErr = unix.Recvmsg(int(fd), name[:], rights, unix.MSG_CMSG_CLOEXEC)
 		return !errors.Is(recvErr, unix.EAGAIN)
 	})
 	if err = errors.Join(err, recvErr); err != nil {
 		return nil, err
 	}
-	messages, err := unix.ParseSocketControlMessage(control[:size])
+	messages, err := unix.ParseSocketControlMessage(rights[:size])
 	if err != nil || len(messages) == 0 {
 		return nil, errors.New("the runtime sent no descriptor")
 	}
@@ -53,14 +53,10 @@ func receiveMaster(listener *os.File) (*os.File, error) {
 }
 
 // Resize sets the size of the terminal. Without one, or after its end, it does nothing.
-func (s *Set) Resize(width, height uint16) error {
-	if s.terminal == nil {
-		return nil
-	}
-	raw, err := s.terminal.file.SyscallConn()
-	if err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Col: width, Row: height})
+func (s *Set) Resize(width, height uint16) (err error) {
+	if s.terminal != nil {
+		control(s.terminal.file, func(fd int) {
+			err = unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Col: width, Row: height})
 		})
 	}
 	return err

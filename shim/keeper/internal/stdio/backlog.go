@@ -1,0 +1,49 @@
+package stdio
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Spooled returns the number of bytes that wait on disk for a reader.
+func (s *Set) Spooled() (n int64) {
+	for _, fifo := range s.fifos {
+		n += fifo.spool.size.Load()
+	}
+	return n
+}
+
+// Unread measures the output that readers have yet to get, and is zero when
+// there is none. A stream that has no reader does not count.
+func (s *Set) Unread() int64 {
+	n := int64(s.copying.Load())
+	for _, o := range s.fifos {
+		// In the order of the flow, so that no byte slips past uncounted.
+		if o.hasReader() {
+			n += int64(unread(o.source.file)) + o.spool.size.Load() + int64(unread(o.fifo))
+		}
+	}
+	return n
+}
+
+// Flush waits until nothing is unread, or nothing has moved for stall, or for limit.
+func (s *Set) Flush(stall, limit time.Duration) {
+	began := time.Now()
+	before, progress := int64(0), began
+	for interval := 100 * time.Microsecond; time.Since(began) < limit; interval = min(2*interval, 10*time.Millisecond) {
+		left := s.Unread()
+		if left != before {
+			before, progress = left, time.Now()
+		}
+		if left == 0 || time.Since(progress) > stall {
+			return
+		}
+		time.Sleep(interval)
+	}
+}
+
+func (o *fifoOutput) hasReader() (has bool) {
+	control(o.fifo, func(fd int) { has = poll(fd, 0)&unix.POLLERR == 0 })
+	return has
+}

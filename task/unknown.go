@@ -1,0 +1,63 @@
+package task
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/containerd/containerd/api/types/runc/options"
+	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/runtime"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
+)
+
+// salvageUnknown removes the container of a working directory that has no
+// manifest to go by. Either that is damaged, or the bundle is the runc shim's,
+// and this program has been installed in its place.
+func salvageUnknown(ctx context.Context, namespace, id string, manifestErr error) *state.Process {
+	s := &state.Task{Namespace: namespace, ID: id, Bundle: ".", Init: state.Process{Exit: state.Unknown()}}
+	if !errors.Is(manifestErr, os.ErrNotExist) {
+		log.G(ctx).WithError(manifestErr).Warn("cleaning up with the node's settings instead")
+	}
+	content, _ := os.ReadFile(s.Bundle.Join(initPidFile))
+	pid, err := strconv.ParseUint(strings.TrimSpace(string(content)), 10, 32)
+	if err != nil {
+		return &s.Init // no container was created
+	}
+	s.Init.Pid = uint32(pid)
+
+	node, _ := settings.Load(os.Getenv(settings.EnvPath))
+	if theirs := new(options.Options); readJSON(s.Bundle, "options.json", theirs) {
+		node.Runtime = settings.Runtime{BinaryName: theirs.GetBinaryName(), Root: theirs.GetRoot()}
+		s.Init.Exit.SetStatus(unix.WaitStatus(unix.SIGKILL)) // as the runc shim reports it
+	}
+	var exit struct {
+		Timestamp time.Time
+		Status    uint32
+	}
+	if readJSON(s.Bundle, "exit.json", &exit) && !exit.Timestamp.IsZero() {
+		s.Init.Exit = &state.Ending{Code: &exit.Status, At: exit.Timestamp}
+	}
+	readJournal(s)
+
+	if s.Runtime, err = runtime.Resolve(node.Runtime, namespace, "", os.Getenv("PATH")); err == nil {
+		err = forceDelete(ctx, s)
+	}
+	if err = errors.Join(err, bounded(ctx, "unmount", func() error { return unmountRootfs(true, s.Bundle) })); err != nil {
+		log.G(ctx).WithError(err).Warn("clean up after a lost shim")
+	}
+	return &s.Init
+}
+
+func readJSON(dir bundle.Dir, name string, v any) bool {
+	content, err := os.ReadFile(dir.Join(name))
+	return err == nil && json.Unmarshal(content, v) == nil
+}
