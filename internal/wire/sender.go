@@ -14,6 +14,7 @@ const maxBacklog = 64 << 20
 // peer. It reports no errors: the socket's reader finds that the peer is gone.
 type Sender struct {
 	socket *os.File
+	limit  int
 
 	mu       sync.Mutex
 	backlog  []byte
@@ -21,7 +22,7 @@ type Sender struct {
 }
 
 // NewSender returns a Sender that writes to socket.
-func NewSender(socket *os.File) *Sender { return &Sender{socket: socket} }
+func NewSender(socket *os.File) *Sender { return &Sender{socket: socket, limit: maxBacklog} }
 
 // Send sends a message that awaits no result.
 func (s *Sender) Send(m Message) { s.Write(Frame{Message: m}.Append) }
@@ -33,7 +34,7 @@ func (s *Sender) Write(encode func([]byte) []byte) {
 	defer s.mu.Unlock()
 	s.backlog = encode(s.backlog)
 	if s.flushing {
-		if len(s.backlog) > maxBacklog {
+		if len(s.backlog) > s.limit {
 			s.backlog = nil
 			s.control(func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
 		}

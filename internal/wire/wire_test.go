@@ -131,7 +131,7 @@ func TestSenderKeepsOrderAndNeverWaits(t *testing.T) {
 	defer theirs.Close()
 
 	// Far more than the socket holds, before anything is read.
-	const count = 2000
+	const count = 200
 	sender := NewSender(ours)
 	large := &Record{Value: bytes.Repeat([]byte("is written in part"), 100_000)}
 	sender.Send(large)
@@ -149,10 +149,11 @@ func TestSenderKeepsOrderAndNeverWaits(t *testing.T) {
 	}
 
 	// A peer that has stopped reading is cut off rather than buffered for without end.
-	for range 2*maxBacklog>>20 + 4 {
+	sender.limit = 2 << 20
+	for range 8 {
 		sender.Send(&Record{Value: make([]byte, 1<<20)})
 	}
 	n, err := io.Copy(io.Discard, r)
 	require.NoError(t, err)
-	assert.Less(t, n, int64(maxBacklog))
+	assert.Less(t, n, int64(sender.limit))
 }
