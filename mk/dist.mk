@@ -2,6 +2,8 @@
 
 DIST ?= dist
 DIST_ARCHES ?= amd64 arm64
+# Without it the release is not reproducible, but shares Go's build cache with make build.
+DIST_TRIMPATH ?= true
 # The time of every file in the release.
 SOURCE_DATE_EPOCH ?= $(or $(shell git log -1 --format=%ct 2>/dev/null),1)
 
@@ -9,15 +11,16 @@ LINT_TAGS += install
 .PHONY: dist test-install install-test-packages
 
 dist: need-go $(TOOLS)/nfpm
-	GO='$(GO)' NFPM=$(TOOLS)/nfpm VERSION='$(VERSION)' REVISION='$(REVISION)' SOURCE_DATE_EPOCH='$(SOURCE_DATE_EPOCH)' \
+	GO='$(GO)' NFPM=$(TOOLS)/nfpm TRIMPATH=$(DIST_TRIMPATH) \
+		VERSION='$(VERSION)' REVISION='$(REVISION)' SOURCE_DATE_EPOCH='$(SOURCE_DATE_EPOCH)' \
 		packaging/dist.sh '$(DIST)' $(DIST_ARCHES)
 
+# TESTFLAGS=-short saves compiling everything again with -trimpath, and leaves out the check that needs it.
 test-install: need-root harness $(TOOLS)/nfpm
 	CGO_ENABLED=0 $(GO) test -tags install -count=1 -timeout 20m $(TESTFLAGS) ./integration/install
 
 $(TOOLS)/nfpm: tools/nfpm/go.mod tools/nfpm/go.sum | need-go
-	CGO_ENABLED=0 $(GO) build -C tools/nfpm -o $(CURDIR)/$(TOOLS)/ tool
-	@touch $@
+	GO='$(GO)' tools/quick-build.sh build tools/nfpm github.com/goreleaser/nfpm/v2/cmd/nfpm $(CURDIR)/$@
 
 install-test-packages: need-root
 	apt-get -qq update

@@ -3,8 +3,8 @@
 #
 # Builds the release into DIR: for each architecture a tarball, a .deb and an
 # .rpm, and SHA256SUMS for them all. `make dist` runs it from the top of the
-# repository, with GO, NFPM, VERSION, REVISION and SOURCE_DATE_EPOCH set. The same
-# source, Go version and variables give the same bytes.
+# repository, with GO, NFPM, TRIMPATH, VERSION, REVISION and SOURCE_DATE_EPOCH set.
+# The same source, Go version and variables give the same bytes.
 set -eu
 umask 022
 export LC_ALL=C
@@ -23,7 +23,7 @@ for GOARCH; do
 	STAGE=$work/$GOARCH
 	export GOARCH STAGE PACKAGE_VERSION
 	CGO_ENABLED=0 GOOS=linux GOAMD64=v1 GOARM64=v8.0 GOFLAGS=-mod=readonly \
-		"$GO" build -trimpath -buildvcs=false -o "$STAGE/bin/" \
+		"$GO" build -trimpath="$TRIMPATH" -buildvcs=false -o "$STAGE/bin/" \
 		-ldflags "-s -w -buildid= -X $stamp.Version=$VERSION -X $stamp.Revision=$REVISION" \
 		./cmd/$name-v2 ./cmd/$name-keeper ./cmd/sandboxctl
 	install -D -m 644 LICENSE "$STAGE/share/doc/$name/LICENSE"

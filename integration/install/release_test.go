@@ -32,7 +32,7 @@ func makeDist(t *testing.T, source, version string) release {
 	t.Helper()
 	dir := t.TempDir()
 	run(t, source, "make", "dist", "DIST="+dir, "DIST_ARCHES="+runtime.GOARCH,
-		"VERSION="+version, "REVISION=0123abc", "SOURCE_DATE_EPOCH=1700000000",
+		"VERSION="+version, "REVISION=0123abc", "SOURCE_DATE_EPOCH=1700000000", fmt.Sprint("DIST_TRIMPATH=", !testing.Short()),
 		"TOOLS="+harness.ToolsDir(), "--assume-old="+filepath.Join(harness.ToolsDir(), "nfpm"))
 	return release(dir)
 }
@@ -63,6 +63,9 @@ func TestRelease(t *testing.T) {
 		testTarball(t, older)
 	})
 	t.Run("reproducible", func(t *testing.T) {
+		if testing.Short() {
+			t.Skip("needs a build with -trimpath, which -short saves")
+		}
 		t.Parallel()
 		// The same files in another place, with other times and modes.
 		elsewhere := t.TempDir()

@@ -28,6 +28,7 @@ func TestPowerCuts(t *testing.T) {
 	for cut := range cuts {
 		m.cutPowerUnderLoad(h, cut)
 		require.Empty(t, h.check(m.records()), "after cut %d", cut+1)
+		t.Logf("the ledger is right after cut %d", cut+1)
 	}
 
 	// A server that starts goes over the records of earlier boots.

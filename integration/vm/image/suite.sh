@@ -14,7 +14,8 @@ cp -R .tools/bin "$dir/.tools/" --link
 
 "$GO" build -buildvcs=false -tags failpoints -ldflags "-s -w $stamp" -o "$dir/bin/test/" \
 	./cmd/... ./integration/internal/nodeinit ./integration/internal/workload
-packages=$("$GO" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Dir}}{{end}}' ./integration/...)
+# The test of the examples compiles them, which the guest cannot.
+packages=$("$GO" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Dir}}{{end}}' ./integration/... | grep -v '/integration/examples$')
 printf '%s\n' "$packages" | while IFS= read -r package; do
 	"$GO" test -c -vet=off -ldflags '-s -w' -o "$dir/${package#"$(pwd -P)"/}/suite.test" "$package"
 done
