@@ -244,11 +244,11 @@ func (o outcome) requireExit(t *testing.T, code uint32, at time.Time) {
 	require.True(t, at.Equal(o.At), "exited at %v, not %v", at, o.At)
 }
 
-func (o outcome) requireNoResult(t *testing.T, reason error) *NoResultError {
+func (o outcome) requireNoResult(t *testing.T, reason error) NoResultError {
 	t.Helper()
 	var failure *NoResultError
 	require.ErrorAs(t, o.err, &failure)
 	require.ErrorIs(t, o.err, reason)
 	require.Zero(t, o.Exit)
-	return failure
+	return *failure
 }

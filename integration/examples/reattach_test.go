@@ -45,7 +45,7 @@ func TestReattachExamples(t *testing.T) {
 
 	// A user whom the socket refuses is told so, and not left waiting as in an outage.
 	f.Must(os.Chmod(filepath.Dir(dir), 0o755))
-	refused := f.Command(f.Ctx, filepath.Join(dir, "controller"), "-address", f.Address())
+	refused := exec.CommandContext(f.Ctx, filepath.Join(dir, "controller"), "-address", f.Address())
 	refused.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	output, err = refused.CombinedOutput()
 	require.EqualError(t, err, "exit status 1")

@@ -116,7 +116,7 @@ func TestNoChangedByteAltersAnExit(t *testing.T) {
 func TestLostBytesAreDamage(t *testing.T) {
 	files, _ := writeLife(t)
 	key, good := life()[3].Key(), files[3]
-	for n := range len(good) {
+	for n := range good {
 		_, err := Decode(key, good[:n])
 		require.ErrorIs(t, err, ErrDamaged, "truncated to %d", n)
 		_, err = Decode(key, slices.Concat(good[:n], make([]byte, len(good)-n)))

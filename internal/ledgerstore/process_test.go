@@ -2,10 +2,12 @@ package ledgerstore
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"syscall"
@@ -17,6 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -141,5 +144,35 @@ func TestFullDiskLosesNoExit(t *testing.T) {
 		}
 		require.Empty(t, s.Maintain(Retention{MaxAge: time.Nanosecond}))
 		require.NoError(t, s.Reserve(newRun(t, "job0")), "retention has made room")
+	}
+}
+
+func TestFinishQueuesBehindAnotherWriter(t *testing.T) {
+	for _, replaced := range []bool{false, true} {
+		s, r := New(t.TempDir()), newRun(t, "job")
+		require.NoError(t, s.Reserve(r))
+		first, told := ended(r, 1, time.Now()), make(chan ledger.Record, 1)
+		var stat unix.Stat_t
+		require.NoError(t, unix.Stat(s.path(r), &stat))
+		queued := regexp.MustCompile(fmt.Sprintf(`-> FLOCK .*:%d `, stat.Ino))
+
+		require.NoError(t, s.locked(ledgerfile.Record(r).Key(), func(file *os.File) error {
+			go func() {
+				stored, err := s.Finish(ended(r, 2, time.Now()))
+				assert.NoError(t, err)
+				told <- stored
+			}()
+			require.Eventually(t, func() bool {
+				locks, _ := os.ReadFile("/proc/locks")
+				return queued.Match(locks) || len(told) > 0
+			}, time.Minute, time.Millisecond)
+			if replaced {
+				return errors.Join(os.Remove(file.Name()), s.create(ledgerfile.Record(first), false))
+			}
+			_, err := s.patch(file, ledgerfile.Record(first))
+			return err
+		}))
+		assert.Equal(t, first, <-told)
+		assert.Equal(t, first, mustGet(t, s, r))
 	}
 }
