@@ -153,14 +153,15 @@ func TestDeleteDoesNotWaitForEverForContainerd(t *testing.T) {
 func TestOOMKillWhileContainerdIsDown(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	const limit = 32 << 20
-	limited := []oci.SpecOpts{oci.WithMemoryLimit(limit), oci.WithMemorySwap(limit)}
-	victim := f.Run(harness.Container{ID: "victim", Steps: "await go alloc 256", Spec: limited}, nil)
+	run := func(id string, steps ...string) containerd.Task {
+		args := oci.WithProcessArgs(append([]string{"/workload", "await", "go"}, steps...)...)
+		return f.Run(harness.Container{ID: id, Spec: []oci.SpecOpts{args, oci.WithMemoryLimit(limit), oci.WithMemorySwap(limit)}}, nil)
+	}
+	victim := run("victim", "alloc", "256")
 	// The kernel kills the largest process, which is the child.
-	withChild := append(limited, oci.WithProcessArgs("/workload", "await", "go", "child", "alloc 256", "exit", "3"))
-	parent := f.Run(harness.Container{ID: "parent", Spec: withChild}, nil)
+	parent := run("parent", "child", "alloc 256", "exit", "3")
 	// This one outlives its child's OOM kill, and is then killed by a client.
-	survivor := f.Run(harness.Container{ID: "survivor", Spec: append(limited,
-		oci.WithProcessArgs("/workload", "await", "go", "child", "alloc 256", "mark", "survived", "pause"))}, nil)
+	survivor := run("survivor", "child", "alloc 256", "mark", "survived", "pause")
 
 	f.Down(syscall.SIGKILL)
 	ended := endNow(f, "go", victim, parent)

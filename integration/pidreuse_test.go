@@ -14,8 +14,8 @@ import (
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
-// setLastPid is a shell command. Run in the node, it affects only the node's pid namespace.
-func setLastPid(pid int) string { return fmt.Sprintf("echo %d >/proc/sys/kernel/ns_last_pid", pid) }
+// lastPid belongs to the pid namespace of whoever uses it, so only commands in the node may.
+const lastPid = "/proc/sys/kernel/ns_last_pid"
 
 // A bystander is a process outside any container that has taken a pid over.
 type bystander struct {
@@ -26,7 +26,9 @@ type bystander struct {
 func newBystander(f *harness.Fixture, pid int) bystander {
 	f.T.Helper()
 	// A process that got another pid, because a new thread came first, ends at once.
-	script := fmt.Sprintf(`%s; sh -c '[ $$ = %d ] && exec sleep 3600' >/dev/null 2>&1 & echo $!; %s`, setLastPid(pid-1), pid, setLastPid(1000))
+	script := fmt.Sprintf(`last=$(cat %[1]s); echo %[2]d >%[1]s
+sh -c '[ $$ = %[3]d ] && exec sleep 3600' >/dev/null 2>&1 &
+echo $!; echo $last >%[1]s`, lastPid, pid-1, pid)
 	f.Eventually("a bystander gets the pid", func() bool { return f.Output("sh", "-c", script) == fmt.Sprintln(pid) })
 	return bystander{f, pid}
 }
@@ -106,7 +108,7 @@ func TestExitGoesToThePidsRightOwner(t *testing.T) {
 	// The runtime's threads take a varying number of pids first, so it takes some tries.
 	for try := range 200 {
 		run := func(id, steps string) containerd.Process {
-			f.Output("sh", "-c", setLastPid(2000+100*try))
+			f.Output("sh", "-c", fmt.Sprintf("echo %d >%s", 2000+100*try, lastPid))
 			return f.Exec(task, fmt.Sprint(id, try), steps, nil)
 		}
 		earlier := run("earlier", "exit 11")
