@@ -7,6 +7,7 @@ import (
 	"time"
 
 	tasktypes "github.com/containerd/containerd/api/types/task"
+	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/errdefs"
 
@@ -185,7 +186,7 @@ func (w *waiting) conclude() (_ Exit, done bool, _ error) {
 		return Exit{Code: s.process.ExitStatus, At: s.process.ExitedAt.AsTime()}, true, nil
 	case s.process != nil:
 		w.suspect("containerd reports the process as stopped, with no exit time")
-	case reply != nil && isSet(reply.At):
+	case reply != nil && w.isReal(*reply):
 		// Somebody deleted the process as soon as it had exited.
 		return *reply, true, nil
 	case s.record != nil:
@@ -204,6 +205,14 @@ func (w *waiting) failedToStart() bool {
 		return false
 	}
 	return p.Status == tasktypes.Status_STOPPED || (p.Status == tasktypes.Status_CREATED && w.reply != nil)
+}
+
+// isReal judges an answer to Wait that nothing is left to confirm. A process that
+// was never seen to start may have been deleted instead, and then 255 is no exit.
+func (w *waiting) isReal(reply Exit) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return isSet(reply.At) && (w.identity.pid != 0 || reply.Code != containerd.UnknownExitStatus)
 }
 
 func (w *waiting) suspect(diagnostic string) {

@@ -310,3 +310,16 @@ func TestRecoverPresumesASilentTaskAlive(t *testing.T) {
 		(<-done).requireExit(t, 3, at)
 	})
 }
+
+func TestExecDeletedBeforeItStartedHasNoExit(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newFake(ours)
+		n.task = &tasktypes.Process{Status: tasktypes.Status_CREATED}
+		n.onWait = func() *Exit {
+			n.task = nil
+			return &Exit{Code: 255, At: time.Now()}
+		}
+		wait := func(ctx context.Context) (Exit, error) { return n.client().WaitExec(ctx, "job", "exec") }
+		(<-begin(t.Context(), wait)).requireNoResult(t, ErrLost)
+	})
+}
