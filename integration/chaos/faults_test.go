@@ -30,6 +30,14 @@ func (a *arena) awaitContainerd() int {
 	return int(a.epoch.Load())
 }
 
+func (a *arena) currentEpoch() int {
+	if !a.outage.TryRLock() {
+		return duringOutage
+	}
+	defer a.outage.RUnlock()
+	return int(a.epoch.Load())
+}
+
 func (a *arena) killedSince(epoch int) bool { return int(a.epoch.Load()) != epoch }
 
 func (a *arena) undisturbed(f func() error) error {

@@ -75,7 +75,11 @@ type taskHistory struct {
 	Records      []ledger.Record
 }
 
-const unsettled = -1
+// Stand-ins for an epoch, which equal no other.
+const (
+	duringOutage = -1
+	unsettled    = -2
+)
 
 func (p *processHistory) first(ops ...op) (step, bool) {
 	for _, s := range p.Steps {

@@ -174,14 +174,7 @@ func (p *process) end(ctx context.Context) error {
 	switch p.Ending {
 	case onTrigger:
 		time.Sleep(p.Life)
-		s := step{Op: opTrigger, Epoch: int(p.arena.epoch.Load()), Began: time.Now()}
-		// An exit during an outage has no epoch: its event may come before the subscription.
-		if p.arena.outage.TryRLock() {
-			p.arena.outage.RUnlock()
-		} else {
-			s.Epoch--
-		}
-		p.record(s)
+		p.record(step{Op: opTrigger, Epoch: p.arena.currentEpoch(), Began: time.Now()})
 		return p.arena.Trigger(p.trigger())
 	case onSignal:
 		time.Sleep(p.Life)
