@@ -224,6 +224,12 @@ func TestParityReplacingTheRuncShimUnderItsTasks(t *testing.T) {
 	f.Must(harness.Install(filepath.Join(harness.ToolsDir(), "containerd-shim-runc-v2"), installed))
 	old := f.Run(harness.Container{ID: "old", Pod: "pod", Steps: "await go exit 1", Runtime: harness.StockRuntime}, nil)
 	orphan := f.Run(harness.Container{ID: "orphan", Steps: "pause", Runtime: harness.StockRuntime}, nil)
+	for _, id := range []string{"old", "orphan"} {
+		// The stock shim leaves its socket behind when it is killed, or serves a group that is not named after a task.
+		socket, err := f.ShimSocket(id)
+		f.Must(err)
+		t.Cleanup(func() { f.Must(os.RemoveAll(f.HostPath(socket))) })
+	}
 	f.Must(harness.Install(filepath.Join(f.BinDir(), version.ShimBinary), installed))
 
 	member := f.Run(harness.Container{ID: "member", Pod: "pod", Steps: "exit 2", Runtime: harness.StockRuntime}, nil)

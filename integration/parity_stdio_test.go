@@ -7,7 +7,9 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/cio"
@@ -202,4 +204,25 @@ func TestParityLoggerThatIgnoresSIGTERMIsKilled(t *testing.T) {
 	pid, err := strconv.Atoi(strings.TrimSpace(sharedText(f, "deaf/pid")))
 	f.Must(err)
 	f.Must(f.AwaitEnd(f.Ctx, pid))
+}
+
+// nerdctl and its logger stop reading when Wait returns. Only a lower bound on time holds on a loaded machine.
+func TestParityWaitGivesAReaderTimeForTheLastOutput(t *testing.T) {
+	t.Parallel()
+	f := harness.New(t, harness.Options{})
+	path := filepath.Join(f.FIFODir(), "stdout")
+	f.Must(syscall.Mkfifo(path, 0o600))
+	reader, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	f.Must(err)
+	defer reader.Close()
+	task := f.Run(harness.Container{ID: "task", Steps: "count 0 100 exit 3"}, func(string) (cio.IO, error) {
+		return cio.Load(cio.NewFIFOSet(cio.Config{Stdout: path}, nil))
+	})
+
+	exit := f.Wait(task)
+	assert.GreaterOrEqual(t, time.Since(exit.At), 200*time.Millisecond, "Wait returned with the output unread")
+	assert.EqualValues(t, 3, exit.Code)
+	out, err := io.ReadAll(reader)
+	f.Must(err)
+	assertNumbered(t, 100, string(out))
 }
