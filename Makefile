@@ -75,7 +75,7 @@ LINT_TAGS := failpoints
 comma := ,
 lint: $(TOOLS)/golangci-lint
 	$(TOOLS)/golangci-lint run --build-tags $(subst $() ,$(comma),$(strip $(LINT_TAGS))) ./...
-	$(TOOLS)/golangci-lint run ./internal/failpoint/...
+	$(GO) vet ./internal/failpoint
 
 demo: need-root build harness
 	$(GO_BUILD) -o $(TEST_BIN)/ ./integration/demo

@@ -341,3 +341,19 @@ func TestStoppedServerCostsNoContainerAtRestart(t *testing.T) {
 	endNow(f, "later")
 	requireExit(f, running, 1)
 }
+
+func TestStoppedServerHoldsNoEventBack(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	task := f.Run(harness.Container{ID: "told", Steps: "await go exit 42"}, nil)
+	f.AwaitEvent(topicStart, "told", "")
+	shim := f.Shim("told")
+	f.Down(syscall.SIGKILL)
+	endNow(f, "go", task)
+	exit, err := shim.Wait(f.Ctx, &taskapi.WaitRequest{ID: "told"})
+	f.Must(err)
+	suspend(f, serverPid(f))
+
+	// No call follows that would make the keeper notice.
+	f.Up()
+	requireExitEvent(f, "told", "", task.Pid(), harness.NewExit(42, exit.ExitedAt.AsTime()))
+}

@@ -172,26 +172,34 @@ func TestFullLedgerDisk(t *testing.T) {
 }
 
 func TestFailingLedgerDiskIsRetried(t *testing.T) {
-	f := parallelNode(t, harness.Options{})
-	f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", 0, "size=1m"))
-	remount := func(flags uintptr) {
-		// It is busy while a record is open for writing.
-		f.Must(harness.Until(f.Ctx, func() error { return f.Mount("", f.LedgerDir(), "", syscall.MS_REMOUNT|flags, "") }))
+	t.Parallel()
+	for name, deleted := range map[string]bool{"task exists": false, "task deleted": true} {
+		t.Run(name, func(t *testing.T) {
+			f := parallelNode(t, harness.Options{})
+			f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", 0, "size=1m"))
+			remount := func(flags uintptr) {
+				// It is busy while a record is open for writing.
+				f.Must(harness.Until(f.Ctx, func() error { return f.Mount("", f.LedgerDir(), "", syscall.MS_REMOUNT|flags, "") }))
+			}
+			task := f.Run(harness.Container{ID: "unlucky", Steps: "await go exit 42"}, nil)
+			remount(syscall.MS_RDONLY)
+
+			ended := endNow(f, "go", task)
+			exit := requireStopped(f, task, 42)
+			ended.check(t, exit.At)
+			awaitLog(f, "read-only file system")
+			if deleted {
+				requireDeleted(f, "unlucky", exit)
+			}
+
+			// The retry is owed by whichever server runs when the disk is back.
+			crashServer(f)
+			assert.False(t, f.Record("unlucky").Ended())
+			remount(0)
+			f.Eventually("the exit is recorded after all", func() bool { return f.Record("unlucky").Ended() })
+			requireRecorded(f, f.Record("unlucky"), task, exit)
+		})
 	}
-	task := f.Run(harness.Container{ID: "unlucky", Steps: "await go exit 42"}, nil)
-	remount(syscall.MS_RDONLY)
-
-	ended := endNow(f, "go", task)
-	exit := requireStopped(f, task, 42)
-	ended.check(t, exit.At)
-	assert.False(t, f.Record("unlucky").Ended())
-	awaitLog(f, "read-only file system")
-
-	// The retry is owed by whichever server runs when the disk is back.
-	f.Must(f.KillServer(f.Ctx))
-	remount(0)
-	f.Eventually("the exit is recorded after all", func() bool { return f.Record("unlucky").Ended() })
-	assert.Equal(t, exit, requireExit(f, task, 42))
 }
 
 func TestStalledLedgerDiskDelaysAnExitOnlyBriefly(t *testing.T) {

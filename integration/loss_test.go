@@ -251,3 +251,21 @@ func TestRuntimeKilledHalfWayThroughCreate(t *testing.T) {
 		})
 	}
 }
+
+func TestCleanUpCopesWithDamagedState(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	task := f.Run(harness.Container{ID: "damaged", Steps: "pause"}, nil)
+	keeper := keeperPid(f, "damaged")
+	f.Down(syscall.SIGKILL)
+	allow := banServer(f)
+	f.Must(f.Signal(keeper, syscall.SIGKILL))
+	awaitReaped(f, keeper)
+	allow()
+	f.Must(os.Truncate(f.HostPath(f.Bundle("damaged")+"/sandbox-shim/task.json"), 20))
+
+	f.Up()
+	f.Must(f.AwaitEnd(f.Ctx, int(task.Pid())))
+	requireNoTrace(f, "damaged")
+	requireHealthy(f, "later")
+	f.Eventually("the run is marked as lost", func() bool { return f.Record("damaged").Source == ledger.SourceShimLost })
+}

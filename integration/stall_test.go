@@ -244,3 +244,35 @@ func TestStalledExecDelaysNeitherKillNorExit(t *testing.T) {
 	requireDeleted(f, "victim", requireStopped(f, task, 137))
 	require.Error(t, started())
 }
+
+func TestStartWhileAnExitIsBeingRecorded(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	task := f.Create(harness.Container{ID: "victim", Steps: "mark ran", Spec: sharedPids}, nil)
+	// The exit is announced only when the rest of the container has been killed.
+	repair := sabotageRuntime(f, "kill", awaitShared("release"))
+	f.Must(f.Signal(int(task.Pid()), syscall.SIGKILL))
+	f.AwaitMark("sabotaged")
+	repair()
+
+	require.Error(t, task.Start(f.Ctx))
+	f.Must(f.Trigger("release"))
+	requireExit(f, task, 137)
+	assert.Zero(t, f.Marks("ran"))
+	assert.Equal(t, []string{"create", "exit", "delete"}, story(eventsOf(f, "victim")))
+}
+
+func TestResumeThatThawsAndThenStalls(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	task := f.Run(harness.Container{ID: "victim", Steps: "await go exit 42"}, nil)
+	f.Must(task.Pause(f.Ctx))
+	repair := sabotageRuntime(f, "resume", `"$runtime" "$@"; echo >>"$shared/thawed"; exec sleep 3600`)
+	resumed := inBackground(func() error { return task.Resume(within(f, 4*time.Second)) })
+	f.AwaitMark("thawed")
+	repair()
+	require.Error(t, resumed())
+
+	f.Must(task.Resume(f.Ctx))
+	requireRunning(f, task)
+	endNow(f, "go")
+	requireExit(f, task, 42)
+}
