@@ -1,6 +1,7 @@
 package task
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,7 +15,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/ledger"
 	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
@@ -35,6 +38,7 @@ func salvageUnknown(ctx context.Context, namespace, id string, manifestErr error
 	s.Init.Pid = uint32(pid)
 
 	node, _ := settings.Load(os.Getenv(settings.EnvPath))
+	node.LedgerDir = cmp.Or(node.LedgerDir, ledgerstore.DefaultDir(s.Bundle.ContainerdRoot()))
 	if theirs := new(options.Options); readJSON(s.Bundle, "options.json", theirs) {
 		node.Runtime = settings.Runtime{BinaryName: theirs.GetBinaryName(), Root: theirs.GetRoot()}
 		s.Init.Exit.SetStatus(unix.WaitStatus(unix.SIGKILL)) // as the runc shim reports it
@@ -51,10 +55,30 @@ func salvageUnknown(ctx context.Context, namespace, id string, manifestErr error
 	if s.Runtime, err = runtime.Resolve(node.Runtime, namespace, "", os.Getenv("PATH")); err == nil {
 		err = forceDelete(ctx, s)
 	}
+	err = errors.Join(err, finishHeldRun(ctx, s, ledgerstore.New(node.LedgerDir)))
 	if err = errors.Join(err, bounded(ctx, "unmount", func() error { return unmountRootfs(true, s.Bundle) })); err != nil {
 		log.G(ctx).WithError(err).Warn("clean up after a lost shim")
 	}
 	return &s.Init
+}
+
+// finishHeldRun ends the run that the ledger holds for the task's ID and pid, if any.
+func finishHeldRun(ctx context.Context, s *state.Task, store *ledgerstore.Store) error {
+	held, err := store.Held()
+	for _, r := range held {
+		if r.Namespace != s.Namespace || r.ID != s.ID || r.Pid != s.Init.Pid {
+			continue
+		}
+		run := state.Task{
+			Namespace: r.Namespace, ID: r.ID, RunID: r.RunID, Name: r.Name, Bundle: bundle.Dir(r.Bundle),
+			BootID: r.BootID, CreatedAt: r.CreatedAt, Init: s.Init,
+		}
+		run.Init.StartedAt = r.StartedAt
+		run.Init.Exit.Source = cmp.Or(run.Init.Exit.Source, ledger.SourceShimLost)
+		err = recordSalvage(ctx, &run, store)
+		s.Init = run.Init
+	}
+	return err
 }
 
 func readJSON(dir bundle.Dir, name string, v any) bool {

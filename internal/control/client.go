@@ -57,7 +57,7 @@ func Upgrade(ctx context.Context, address string) ([]Handover, error) {
 		if err := ask(ctx, dir, CommandUpgrade, StartLimit+statusLimit, &handover.New); err != nil {
 			return err
 		}
-		after, err := awaitTakeOver(ctx, dir, handover.New, before.Keepers)
+		after, err := awaitTakeOver(ctx, dir, handover.New, before)
 		if err == nil {
 			handover.New, handover.Keepers = after.Server, len(after.Keepers)
 			handovers = append(handovers, handover)
@@ -98,7 +98,8 @@ func statusOf(ctx context.Context, dir rendezvous.Dir) (Status, error) {
 	}
 }
 
-func awaitTakeOver(ctx context.Context, dir rendezvous.Dir, successor Server, keepers []Keeper) (Status, error) {
+func awaitTakeOver(ctx context.Context, dir rendezvous.Dir, successor Server, before Status) (Status, error) {
+	keepers := before.Keepers
 	for deadline := time.Now().Add(takeOverLimit); ; time.Sleep(pollInterval) {
 		status, err := statusOf(ctx, dir)
 		switch {
@@ -106,6 +107,8 @@ func awaitTakeOver(ctx context.Context, dir rendezvous.Dir, successor Server, ke
 			return status, fmt.Errorf("the new server (%s) ended after the handover; see %s", successor.Version, dir.Log())
 		case err != nil:
 			return status, err
+		case status.Server.Pid == before.Server.Pid && time.Now().Before(deadline):
+			continue // it has answered, and is about to exit
 		case status.Server.Pid != successor.Pid:
 			return status, fmt.Errorf("the new server (%s) ended after the handover, and version %s serves now; see %s",
 				successor.Version, status.Server.Version, dir.Log())
