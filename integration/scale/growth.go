@@ -8,6 +8,7 @@ import (
 	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/errdefs"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
@@ -64,6 +65,9 @@ func measureIdling(ctx context.Context, n *harness.Node, containers int, idle ti
 // measureRecovery uses Pids, which only a server that has restored the task can answer.
 func measureRecovery(ctx context.Context, n *harness.Node, tasks []containerd.Task) error {
 	askAll := func() (time.Duration, error) {
+		// A node that does not recover would otherwise keep the machine busy for good.
+		ctx, cancel := context.WithTimeout(ctx, harness.Patience())
+		defer cancel()
 		began := time.Now()
 		err := each(0, len(tasks), 16, func(i int) error {
 			pids, err := tasks[i].Pids(ctx)
@@ -89,7 +93,10 @@ func measureRecovery(ctx context.Context, n *harness.Node, tasks []containerd.Ta
 			return err
 		}
 		took, err := askAll()
-		if err != nil {
+		if errdefs.IsDeadlineExceeded(err) {
+			printRow(i+1, "over "+took.String(), usual, "**missed**")
+			return nil
+		} else if err != nil {
 			return err
 		}
 		verdict := "met"
