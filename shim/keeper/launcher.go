@@ -25,9 +25,10 @@ type launcher struct {
 
 	// lastGood is the executable of the last server that took the pod on. It is
 	// started first, so a crash is no upgrade and a bad install is no outage.
-	lastGood *os.File
-	starts   int          // since then
-	started  *child.Child // by the last connect
+	lastGood  *os.File
+	serverPid int          // of that server
+	starts    int          // since then
+	started   *child.Child // by the last connect
 }
 
 func (l *launcher) connect() (*os.File, error) {
@@ -81,7 +82,7 @@ func (l *launcher) start(lock, listener *os.File) error {
 
 // served notes that the server with this pid has taken the pod on.
 func (l *launcher) served(pid int) {
-	l.starts = 0
+	l.starts, l.serverPid = 0, pid
 	if exe, err := os.OpenFile(procPath(pid, "exe"), unix.O_PATH, 0); err == nil {
 		_ = l.lastGood.Close()
 		l.lastGood = exe
@@ -104,23 +105,14 @@ func (l *launcher) failed() error {
 	return errors.New(reason)
 }
 
-// kill kills a server that does not respond. The pid is zero if it never has.
-func (l *launcher) kill(pid int, onlyIfStopped bool) {
-	var err error
-	if pid == 0 {
-		pid, err = l.dir.Pid()
+// awaitDeparture gives a dying server a moment to go. Until it has, its socket
+// takes connections, and a thousand keepers that retry would starve it.
+func (l *launcher) awaitDeparture() {
+	const limit = 100 // milliseconds
+	if fd, err := unix.PidfdOpen(l.serverPid, 0); err == nil {
+		_, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, limit)
+		_ = unix.Close(fd)
 	}
-	if status, _ := os.ReadFile(procPath(pid, "status")); onlyIfStopped && !bytes.Contains(status, []byte("\nState:\tT")) {
-		return
-	}
-	if err == nil {
-		err = l.dir.Kill(pid)
-	}
-	if err != nil {
-		logf("the server does not respond, and cannot be replaced: %v", err)
-		return
-	}
-	logf("killed the server (pid %d), which did not respond", pid)
 }
 
 func procPath(pid int, entry string) string { return "/proc/" + strconv.Itoa(pid) + "/" + entry }

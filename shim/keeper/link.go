@@ -15,12 +15,6 @@ import (
 )
 
 const (
-	// A server that has work and is silent for this many heartbeats is replaced.
-	// Counting beats, not time, spares it when the whole machine was paused.
-	heartbeat  = 500 * time.Millisecond
-	patience   = 6
-	maxDoubles = 3 // of the patience, while one server after another fails to come up
-
 	minRetry = 2 * time.Millisecond
 	maxRetry = time.Second
 	// giveUpAfter is the number of failed starts after which a keeper with
@@ -34,13 +28,7 @@ type link struct {
 	launcher *launcher
 	pid      int // known from Welcome
 
-	watchdog *time.Timer
-	watching bool
-	checking bool // until the next Pong
-	silent   int  // heartbeats
-	patience int
-	// The latest call when the last Ping was sent, and when the last answered one was.
-	pingedAfter, heardAfter uint64
+	watchdog
 }
 
 // keepLinked connects to a server, and to the next when that one ends.
@@ -49,7 +37,8 @@ func (k *keeper) keepLinked(l *launcher) {
 	for {
 		conn, err := l.connect()
 		if err == nil {
-			if k.converse(conn, &link{launcher: l, patience: patience << min(failures, maxDoubles)}) {
+			if k.converse(conn, &link{launcher: l}) {
+				l.awaitDeparture()
 				failures, retry = 0, minRetry
 				continue
 			}
@@ -113,7 +102,7 @@ func (k *keeper) detach(l *link) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.link = nil
-	l.watchdog.Stop()
+	l.timer.Stop()
 	if l.pid != 0 {
 		for _, c := range k.calls {
 			c.Crashes++
@@ -129,62 +118,6 @@ func (k *keeper) report(m wire.Message) {
 	}
 	l.sender.Send(m)
 	k.watch(l)
-}
-
-// checkServer makes sure that the server is alive, although nothing is asked of it.
-func (k *keeper) checkServer() {
-	if k.link != nil {
-		k.link.checking = true
-		k.watch(k.link)
-	}
-}
-
-// watch starts the heartbeat, which runs only while the server owes us something.
-func (k *keeper) watch(l *link) {
-	if l.watching {
-		return
-	}
-	l.watching = true
-	if l.watchdog == nil {
-		l.watchdog = time.AfterFunc(heartbeat, func() { k.beat(l) })
-	} else {
-		l.watchdog.Reset(heartbeat)
-	}
-}
-
-func (k *keeper) beat(l *link) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	l.watching = false
-	if k.link != l || !k.awaitsServer() {
-		l.silent = 0
-		return
-	}
-	if l.silent++; l.silent > l.patience {
-		l.silent = 0
-		go l.launcher.kill(l.pid, false)
-	} else if l.silent > 1 {
-		// One that is stopped is not merely busy, and State allows only 2 s.
-		go l.launcher.kill(l.pid, true)
-	}
-	l.pingedAfter = k.lastCall
-	k.report(&wire.Ping{})
-}
-
-func (k *keeper) awaitsServer() bool {
-	for _, c := range k.calls {
-		// Every running container has a Wait, so one counts only until the
-		// server has shown life after getting it.
-		if c.Method != "Wait" || c.Abandoned || c.ID > k.link.heardAfter {
-			return true
-		}
-	}
-	for _, p := range k.processes {
-		if p.exit != nil && !p.settled {
-			return true
-		}
-	}
-	return k.link.pid == 0 || k.link.checking
 }
 
 // serverUnavailable fails the calls of a keeper that has no task yet. With a

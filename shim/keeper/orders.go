@@ -62,9 +62,9 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 		}
 
 	case *wire.Welcome:
-		l.pid, l.patience = int(m.Pid), patience
+		l.pid = int(m.Pid)
 	case *wire.Pong:
-		l.heardAfter, l.checking = l.pingedAfter, false
+		l.pong()
 	case *wire.Commit:
 		k.commit(m)
 	case *wire.Interrupt:
