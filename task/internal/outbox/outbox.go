@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -43,9 +44,12 @@ type taskKey struct{ namespace, id string }
 
 func (e *Event) task() taskKey { return taskKey{e.Envelope.GetNamespace(), e.TaskID} }
 
+// dialer connects to containerd, and says since when that has been listening.
+type dialer func() (conn net.Conn, since time.Time, err error)
+
 // Outbox is the queue for one containerd.
 type Outbox struct {
-	dial func() (net.Conn, error)
+	dial dialer
 	wake chan struct{}
 
 	mu        sync.Mutex
@@ -57,12 +61,17 @@ type Outbox struct {
 
 // New returns an outbox for containerd's ttrpc address. It delivers until ctx ends.
 func New(ctx context.Context, address string) *Outbox {
-	return start(ctx, func() (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", strings.TrimPrefix(address, "unix://"))
+	path := strings.TrimPrefix(address, "unix://")
+	return start(ctx, func() (conn net.Conn, since time.Time, err error) {
+		conn, err = new(net.Dialer).DialContext(ctx, "unix", path)
+		if socket, err := os.Stat(path); err == nil {
+			since = socket.ModTime()
+		}
+		return conn, since, err
 	})
 }
 
-func start(ctx context.Context, dial func() (net.Conn, error)) *Outbox {
+func start(ctx context.Context, dial dialer) *Outbox {
 	o := &Outbox{dial: dial, wake: make(chan struct{}, 1), flushing: map[taskKey]int{}}
 	go o.run(ctx)
 	return o
@@ -86,7 +95,7 @@ func (o *Outbox) Len() int {
 
 // Reachable reports whether containerd is listening.
 func (o *Outbox) Reachable() bool {
-	conn, err := o.dial()
+	conn, _, err := o.dial()
 	if err == nil {
 		_ = conn.Close()
 	}
@@ -147,25 +156,28 @@ func (o *Outbox) run(ctx context.Context) {
 // connect dials until containerd answers. After an outage it holds the backlog.
 func (o *Outbox) connect(ctx context.Context) net.Conn {
 	for retry := minRetry; ctx.Err() == nil; retry = min(2*retry, maxRetry) {
-		conn, err := o.dial()
+		conn, since, err := o.dial()
 		if err != nil {
 			o.sleep(ctx, time.After(retry))
 			continue
 		}
 		if retry > minRetry {
-			o.hold()
+			since = time.Now()
 		}
+		o.hold(since)
 		return conn
 	}
 	return nil
 }
 
-func (o *Outbox) hold() {
+// hold holds the tasks that have events from before containerd's return. A new
+// server may find such events without having seen the outage.
+func (o *Outbox) hold(returned time.Time) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.held, o.heldUntil = map[taskKey]struct{}{}, time.Now().Add(subscriberGrace)
+	o.held, o.heldUntil = map[taskKey]struct{}{}, time.Now().Add(subscriberGrace-max(time.Since(returned), 0))
 	for _, e := range o.queue {
-		if o.flushing[e.task()] == 0 {
+		if o.flushing[e.task()] == 0 && !e.Envelope.GetTimestamp().AsTime().After(returned) {
 			o.held[e.task()] = struct{}{}
 		}
 	}

@@ -17,25 +17,27 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
 // daemon stands in for containerd, on a fake clock and with faults to order.
 type daemon struct {
 	mu       sync.Mutex
 	down     bool
+	since    time.Time
 	dropNext bool // take the next event, but die before answering
 	topics   []string
 }
 
-func (d *daemon) dial() (net.Conn, error) {
+func (d *daemon) dial() (net.Conn, time.Time, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.down {
-		return nil, net.ErrClosed
+		return nil, d.since, net.ErrClosed
 	}
 	ours, theirs := net.Pipe()
 	go d.serve(ours)
-	return theirs, nil
+	return theirs, d.since, nil
 }
 
 func (d *daemon) serve(conn net.Conn) {
@@ -87,7 +89,7 @@ func scenario(t *testing.T, d *daemon, play func(t *testing.T, o *Outbox, add fu
 	synctest.Test(t, func(t *testing.T) {
 		o := start(t.Context(), d.dial)
 		play(t, o, func(id, topic string) {
-			o.Add(Event{TaskID: id, Envelope: &types.Envelope{Namespace: "ns", Topic: topic}})
+			o.Add(Event{TaskID: id, Envelope: &types.Envelope{Namespace: "ns", Topic: topic, Timestamp: timestamppb.Now()}})
 		})
 	})
 }
@@ -107,6 +109,16 @@ func TestBacklogOutlastsAnOutageAndWaitsForSubscribers(t *testing.T) {
 		assert.Equal(t, []string{"new create"}, d.after(0), "a task with no backlog is not held")
 		assert.Equal(t, []string{"new create", "a oom", "b exit", "a exit"}, d.after(subscriberGrace))
 		assert.Zero(t, o.Len())
+	})
+}
+
+func TestRecoveredBacklogWaitsForSubscribersToo(t *testing.T) {
+	d := &daemon{}
+	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
+		d.set(func() { d.since = time.Now().Add(-subscriberGrace / 2) })
+		o.Add(Event{TaskID: "a", Envelope: &types.Envelope{Topic: "oom", Timestamp: timestamppb.New(time.Now().Add(-time.Minute))}})
+		assert.Empty(t, d.after(subscriberGrace/2-1))
+		assert.Equal(t, []string{"oom"}, d.after(1))
 	})
 }
 

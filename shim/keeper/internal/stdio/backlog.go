@@ -19,9 +19,8 @@ func (s *Set) Spooled() (n int64) {
 func (s *Set) Unread() int64 {
 	n := int64(s.copying.Load())
 	for _, o := range s.fifos {
-		// In the order of the flow, so that no byte slips past uncounted.
 		if o.hasReader() {
-			n += int64(unread(o.source.file)) + o.spool.size.Load() + int64(unread(o.fifo))
+			n += o.backlog()
 		}
 	}
 	return n
@@ -47,3 +46,10 @@ func (o *fifoOutput) hasReader() (has bool) {
 	control(o.fifo, func(fd int) { has = poll(fd, 0)&unix.POLLERR == 0 })
 	return has
 }
+
+// backlog counts in the order of the flow, so that no byte slips past.
+func (o *fifoOutput) backlog() int64 {
+	return int64(unread(o.source.file)) + o.spool.size.Load() + int64(unread(o.fifo))
+}
+
+func (o *fifoOutput) hasBacklog() bool { return o.backlog() > 0 }

@@ -141,7 +141,7 @@ func (o *fifoOutput) spoolUntilReader() {
 	}()
 
 	for !closed(arrived) && !closed(o.released) {
-		if o.summon != nil && (!o.spool.empty() || o.spool.full() || unread(o.fifo) > 0) {
+		if o.summon != nil && o.hasBacklog() {
 			o.summon()
 		}
 		var retry <-chan time.Time

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"syscall"
 	"time"
 
@@ -30,8 +31,9 @@ type logger struct {
 	spec   wire.Logger
 	reaper *child.Reaper
 	// paths are O_PATH handles on stdout and stderr, which count as neither reader nor writer.
-	paths  [2]*os.File
-	wanted chan struct{}
+	paths   [2]*os.File
+	outputs []*fifoOutput
+	wanted  chan struct{}
 
 	process *child.Child
 }
@@ -123,7 +125,8 @@ func (l *logger) supervise(released <-chan struct{}) {
 		if !pause(interval, released) {
 			return
 		}
-		if l.start(released) != nil {
+		// The summons may date from before the last start.
+		if slices.ContainsFunc(l.outputs, (*fifoOutput).hasBacklog) && l.start(released) != nil {
 			l.summon()
 		}
 	}

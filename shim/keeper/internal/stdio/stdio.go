@@ -140,7 +140,7 @@ func (s *Set) openOutput(stream int, path string) (*os.File, error) {
 		fifo := &fifoOutput{source: out.source, fifo: destination, released: s.released}
 		fifo.spool.dir, fifo.spool.limit = s.spec.SpoolDir, s.spec.SpoolLimit
 		if s.logger != nil {
-			fifo.summon = s.logger.summon
+			fifo.summon, s.logger.outputs = s.logger.summon, append(s.logger.outputs, fifo)
 			if s.logger.paths[stream], err = s.own(os.OpenFile(path, unix.O_PATH, 0)); err != nil {
 				return nil, err
 			}
