@@ -148,6 +148,8 @@ func pointsOf(f *harness.Fixture, action func()) (points []string) {
 
 func TestServerCrashAtEachFailpoint(t *testing.T) {
 	f := parallelNode(t, harness.Options{RuntimeWrapper: countCalls})
+	// Each round has its own time limit, and the bystander's Wait spans them all.
+	f.Ctx = f.Context(t.Context())
 	bystander := f.Run(harness.Container{ID: "bystander", Steps: "await go exit 7"}, nil)
 	waiting := beginWait(f, bystander)
 	awaitIdle(f)

@@ -80,6 +80,9 @@ func awaitOutput(f *harness.Fixture, out *harness.Buffer, text string) {
 func requireNumbered(f *harness.Fixture, output []byte, lines int) {
 	f.T.Helper()
 	want := harness.Numbered(0, lines)
+	if bytes.Equal(want, output) {
+		return
+	}
 	for at := 0; at+harness.LineSize <= min(len(output), len(want)); at += harness.LineSize {
 		if got := output[at : at+harness.LineSize]; !bytes.Equal(got, want[at:at+harness.LineSize]) {
 			require.Failf(f.T, "the output is out of sequence", "line %d is %q", at/harness.LineSize, got)

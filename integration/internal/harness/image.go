@@ -142,9 +142,15 @@ func (n *Node) Marks(name string) int {
 
 // Numbered returns what the workload step "count FROM LINES" writes.
 func Numbered(from, lines int) []byte {
-	out := make([]byte, 0, lines*LineSize)
-	for i := range lines {
-		out = fmt.Appendf(out, "%015d\n", from+i)
+	// Formatting millions of lines takes long under the race detector, so count in place.
+	out, line := make([]byte, 0, lines*LineSize), fmt.Appendf(nil, "%015d\n", from)
+	for range lines {
+		out = append(out, line...)
+		digit := LineSize - 2
+		for ; line[digit] == '9'; digit-- {
+			line[digit] = '0'
+		}
+		line[digit]++
 	}
 	return out
 }
