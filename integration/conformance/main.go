@@ -73,7 +73,7 @@ func run(ctx context.Context, names []string, logs, focus string) (passed bool, 
 	for i, v := range verdicts {
 		title := chosen[i].title
 		if v.limited > 0 {
-			title += fmt.Sprintf(" (containerd refuses %d user-namespace tests, which count as skipped)", v.limited)
+			title += fmt.Sprintf(" (the skips include %d that containerd itself refuses)", v.limited)
 		}
 		fmt.Printf("%s:\n%d passed, %d failed, %d skipped\n", title, v.passed, v.failed, v.skipped)
 	}
