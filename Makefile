@@ -24,8 +24,10 @@ PARALLEL ?= 8
 .DELETE_ON_ERROR:
 .PHONY: build install uninstall test test-unit test-integration test-binaries harness tools lint demo clean need-go need-cc need-root
 
+# The shim starts twice for every container, and sooner without gRPC's packages to initialise.
 build: need-go
-	$(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ $(addprefix ./cmd/,$(PROGRAMS))
+	$(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ ./cmd/containerd-shim-sandbox-keeper ./cmd/sandboxctl
+	$(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ -tags no_grpc ./cmd/containerd-shim-sandbox-v2
 
 # A running binary cannot be written to, but it can be renamed over.
 install: build
@@ -74,6 +76,7 @@ $(TOOLS)/golangci-lint: tools/lint/go.mod tools/lint/go.sum | need-go
 LINT_TAGS := failpoints
 comma := ,
 lint: $(TOOLS)/golangci-lint
+	$(GO) vet -tags '$(strip $(LINT_TAGS))' ./...
 	$(TOOLS)/golangci-lint run --build-tags $(subst $() ,$(comma),$(strip $(LINT_TAGS))) ./...
 	$(GO) vet ./internal/failpoint
 

@@ -19,13 +19,17 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/out"
 
+build() {
+	CGO_ENABLED=0 GOOS=linux GOAMD64=v1 GOARM64=v8.0 GOFLAGS=-mod=readonly \
+		"$GO" build -trimpath="$TRIMPATH" -buildvcs=false -o "$STAGE/bin/" \
+		-ldflags "-s -w -buildid= -X $stamp.Version=$VERSION -X $stamp.Revision=$REVISION" "$@"
+}
+
 for GOARCH; do
 	STAGE=$work/$GOARCH
 	export GOARCH STAGE PACKAGE_VERSION
-	CGO_ENABLED=0 GOOS=linux GOAMD64=v1 GOARM64=v8.0 GOFLAGS=-mod=readonly \
-		"$GO" build -trimpath="$TRIMPATH" -buildvcs=false -o "$STAGE/bin/" \
-		-ldflags "-s -w -buildid= -X $stamp.Version=$VERSION -X $stamp.Revision=$REVISION" \
-		./cmd/$name-v2 ./cmd/$name-keeper ./cmd/sandboxctl
+	build ./cmd/$name-keeper ./cmd/sandboxctl
+	build -tags no_grpc ./cmd/$name-v2
 	install -D -m 644 LICENSE "$STAGE/share/doc/$name/LICENSE"
 	find "$STAGE" -exec touch -d "@$SOURCE_DATE_EPOCH" {} +
 

@@ -270,7 +270,7 @@ func statusOf(err error) *status.Status {
 		code = codes.DeadlineExceeded
 	}
 	message := err.Error()
-	if s, ok := err.(interface{ GRPCStatus() *status.Status }); ok { //nolint:errorlint // a wrapped status would lose its context
+	if s, ok := err.(interface{ GRPCStatus() *status.Status }); ok {
 		message = s.GRPCStatus().Message()
 	}
 	return status.New(code, strings.ToValidUTF8(message[:min(len(message), maxMessage)], "\uFFFD"))

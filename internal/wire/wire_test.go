@@ -101,7 +101,7 @@ func TestBadFrames(t *testing.T) {
 
 	// A commit that a crash cut short must not be applied in part.
 	whole := Frame{Message: version1[11]}.Append(nil)
-	for size := range len(whole) {
+	for size := range whole {
 		_, err := decode(whole[:size])
 		require.Error(t, err, "%d bytes", size)
 	}

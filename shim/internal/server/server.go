@@ -216,6 +216,6 @@ func (s *server) leaveIfIdle() {
 	default:
 		// A keeper that is connecting right now finds the socket closed, and starts another server.
 		s.dir.Vacate()
-		os.Exit(0)
+		os.Exit(0) //nolint:gocritic // the lock keeps new connections from being served
 	}
 }

@@ -70,7 +70,7 @@ func TestExitIsObservedBeforeTheReaping(t *testing.T) {
 	w := r.Watch()
 	defer w.Close()
 	pid := orphan(t, r)
-	var stillThere error = os.ErrInvalid
+	stillThere := os.ErrInvalid
 	c, err := w.Adopt(pid, func(Exit) { _, stillThere = os.Stat(fmt.Sprint("/proc/", pid)) })
 	require.NoError(t, err)
 

@@ -46,7 +46,7 @@ func (s *spool) fill(pipe, limit int) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	s.size.Add(int64(n))
+	s.size.Add(int64(n)) //nolint:unconvert // an int on 32-bit machines
 	return int(n), nil
 }
 
