@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"runtime/debug"
 	"time"
 
 	"github.com/sandboxshim/sandboxshim/internal/unixsock"
@@ -12,8 +13,13 @@ import (
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/frames"
 )
 
-// clientWait is how long the keeper stays for an announced connection.
-const clientWait = 10 * time.Second
+const (
+	// clientWait is how long the keeper stays for an announced connection.
+	clientWait = 10 * time.Second
+	// trimEvery is the number of calls after which their garbage is given back. The
+	// Go runtime would let a megabyte of it gather in every pod that is polled for Stats.
+	trimEvery = 32
+)
 
 // client is a connection from containerd.
 type client struct {
@@ -114,7 +120,9 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 
 func (k *keeper) forward(c *client, method string, req *frames.Request) {
 	k.dismissed = k.dismissed && method != "Create"
-	k.lastCall++
+	if k.lastCall++; k.lastCall%trimEvery == 0 {
+		go debug.FreeOSMemory()
+	}
 	pending := &call{
 		Call:   wire.Call{ID: k.lastCall, Service: string(req.Service), Method: method, Payload: bytes.Clone(req.Payload)},
 		client: c,
