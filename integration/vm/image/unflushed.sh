@@ -5,14 +5,14 @@
 # test must catch it.
 set -eu
 
-source=$PWD/internal/ledgerstore/files.go
+source=$PWD/internal/ledgerstore/store.go
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-sed 's/unix\.Fdatasync/func(int) error { return nil }/' "$source" >"$work/files.go"
-if cmp -s "$source" "$work/files.go"; then
-	echo "$0: $source no longer calls unix.Fdatasync: make this script take out the flush that replaced it" >&2
+sed '/"ledger\.flush"/s/syncData(file)/nil/' "$source" >"$work/store.go"
+if cmp -s "$source" "$work/store.go"; then
+	echo "$0: $source has changed: make this script take out the flush of an exit again" >&2
 	exit 1
 fi
-printf '{"Replace": {"%s": "%s"}}\n' "$source" "$work/files.go" >"$work/overlay.json"
+printf '{"Replace": {"%s": "%s"}}\n' "$source" "$work/store.go" >"$work/overlay.json"
 CGO_ENABLED=0 "$GO" build -buildvcs=false -ldflags '-s -w' -overlay "$work/overlay.json" -o "$1/" ./cmd/containerd-shim-sandbox-v2
