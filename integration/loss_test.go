@@ -269,3 +269,26 @@ func TestCleanUpCopesWithDamagedState(t *testing.T) {
 	requireHealthy(f, "later")
 	f.Eventually("the run is marked as lost", func() bool { return f.Record("damaged").Source == ledger.SourceShimLost })
 }
+
+func TestCleanUpOutlastsASlowRuntime(t *testing.T) {
+	f := parallelNode(t, harness.Options{RuntimeWrapper: `
+		if [ "$verb" = delete ]; then
+			cd /
+			until [ -e "$shared/go-on" ]; do sleep 0.1; done
+		fi`})
+	task := f.Run(harness.Container{ID: "slow", Steps: "pause", Spec: sharedPids}, nil)
+	exec := f.Exec(task, "exec", "pause", nil)
+	keeper := keeperPid(f, "slow")
+	f.Down(syscall.SIGKILL)
+	allow := banServer(f)
+	f.Must(f.Signal(keeper, syscall.SIGKILL))
+	awaitReaped(f, keeper)
+	allow()
+
+	// containerd is up only when the delete command has ended, which is before the runtime has begun.
+	f.Up()
+	f.Must(os.WriteFile(f.SharedDir()+"/go-on", nil, 0o644))
+	f.Must(f.AwaitEnd(f.Ctx, int(exec.Pid())))
+	requireNoTrace(f, "slow")
+	assert.Equal(t, ledger.SourceShimLost, f.Record("slow").Source)
+}

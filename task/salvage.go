@@ -157,15 +157,18 @@ func forceDelete(ctx context.Context, s *state.Task) error {
 		args = []string{"delete", s.ID}
 		defer runtime.RemoveCgroup(s.CgroupsPath)
 	}
-	cmd := exec.CommandContext(ctx, s.Runtime.Path, s.Runtime.Args("", args...)...)
+	// A slow runtime is left to finish, even after this process: nobody would try
+	// again once containerd has removed the bundle.
+	cmd := exec.Command(s.Runtime.Path, s.Runtime.Args("", args...)...)
 	cmd.Dir, cmd.WaitDelay = string(s.Bundle), lastChance
 	cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
-	cmd.Cancel = func() error { return unix.Kill(-cmd.Process.Pid, unix.SIGKILL) }
-	output, err := cmd.CombinedOutput()
-	if err != nil && s.Init.Pid != 0 {
-		return runtime.Failure("delete", nil, output, err.Error())
-	}
-	return nil
+	created := s.Init.Pid != 0
+	return bounded(ctx, "runtime.force-delete", func() error {
+		if output, err := cmd.CombinedOutput(); err != nil && created {
+			return runtime.Failure("delete", nil, output, err.Error())
+		}
+		return nil
+	})
 }
 
 // recordSalvage finishes and releases the run, and takes over an exit that was recorded first.
