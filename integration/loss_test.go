@@ -291,4 +291,5 @@ func TestCleanUpOutlastsASlowRuntime(t *testing.T) {
 	f.Must(f.AwaitEnd(f.Ctx, int(exec.Pid())))
 	requireNoTrace(f, "slow")
 	assert.Equal(t, ledger.SourceShimLost, f.Record("slow").Source)
+	requireHealthy(f, "later")
 }
