@@ -15,6 +15,9 @@ const (
 	stallLimit = 5 * time.Second
 	// retryPause follows a failure of the disk.
 	retryPause = time.Second
+	// A stream that has carried bulkAfter bytes gets larger pipes, which wake its ends less often.
+	bulkAfter    = 16 << 20
+	bulkPipeSize = 256 << 10
 )
 
 var (
@@ -36,6 +39,7 @@ type fifoOutput struct {
 	summon func()
 
 	ended bool // the source has
+	moved int  // up to bulkAfter
 }
 
 func (o *fifoOutput) run() {
@@ -83,6 +87,13 @@ func (o *fifoOutput) splice(pipe, limit int) (int, error) {
 	n, err := unix.Splice(pipe, nil, descriptor(o.fifo), nil, limit, unix.SPLICE_F_NONBLOCK)
 	if errors.Is(err, unix.EAGAIN) && poll(pipe, unix.POLLIN) != 0 {
 		err = errFull
+	}
+	if err == nil && o.moved < bulkAfter {
+		if o.moved += int(n); o.moved >= bulkAfter {
+			// This fails at the user's limit for pipes, and the stream goes on as it was.
+			_, _ = unix.FcntlInt(uintptr(pipe), unix.F_SETPIPE_SZ, bulkPipeSize)
+			_, _ = unix.FcntlInt(uintptr(descriptor(o.fifo)), unix.F_SETPIPE_SZ, bulkPipeSize)
+		}
 	}
 	return int(n), err
 }
