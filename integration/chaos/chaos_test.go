@@ -41,14 +41,7 @@ func TestChaos(t *testing.T) {
 		*seed = rand.Uint64()
 	}
 	t.Logf("-chaos.seed %d", *seed)
-	var options harness.Options
-	if !*strict {
-		options.Config = "[timeouts]\n"
-		for _, limit := range []string{"shim.load", "shim.cleanup", "shim.shutdown", "task.state"} {
-			options.Config += fmt.Sprintf("'io.containerd.timeout.%s' = '%v'\n", limit, harness.Patience())
-		}
-	}
-	a := &arena{Node: harness.New(t, options).Node}
+	a := &arena{Node: harness.New(t, harness.Options{Lenient: !*strict}).Node}
 	// Not the fixture's context, which is too short for a soak.
 	ctx := a.Context(t.Context())
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"path/filepath"
 	"slices"
 	"syscall"
@@ -15,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 )
 
 func parallelNode(t *testing.T) *harness.Fixture {
@@ -36,6 +38,15 @@ func holdingsOf(f *harness.Fixture) (holdings, error) {
 	return holdings{keepers.descriptors, server.descriptors, files, bytes}, err
 }
 
+// awaitFirstSweep waits for the one file that a new server adds unprompted.
+func awaitFirstSweep(f *harness.Fixture) {
+	f.T.Helper()
+	f.Eventually("the server sweeps the ledger", func() bool {
+		notes, _ := os.ReadFile(ledgerfile.Dir(f.LedgerDir()).Sweep())
+		return len(notes) > 0
+	})
+}
+
 func TestExecsLeaveNothingBehind(t *testing.T) {
 	f := parallelNode(t)
 	task, err := startIdle(f.Ctx, f.Node, "host", "")
@@ -46,6 +57,7 @@ func TestExecsLeaveNothingBehind(t *testing.T) {
 	// The first of each kind may open what all later ones share.
 	const round = int(execKinds)
 	run(0, round)
+	awaitFirstSweep(f)
 	before, err := holdingsOf(f)
 	f.Must(err)
 

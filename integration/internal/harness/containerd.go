@@ -46,7 +46,28 @@ disabled_plugins = [%s]
 address = %q
 
 %s
-`, n.Root(), StateDir, disabled, n.Address(), n.options.Config)
+%s
+`, n.Root(), StateDir, disabled, n.Address(), n.timeouts(), n.options.Config)
+}
+
+// shimLimits are containerd's default time limits for a shim.
+var shimLimits = map[string]time.Duration{
+	"shim.load": 5 * time.Second, "shim.cleanup": 5 * time.Second, "shim.shutdown": 3 * time.Second, "task.state": 2 * time.Second,
+}
+
+// timeouts stretches containerd's limits on a slow machine. Past them, it leaves any shim's bundle behind.
+func (n *Node) timeouts() string {
+	table := "[timeouts]\n"
+	for name, standard := range shimLimits {
+		limit := Scaled(standard)
+		if n.options.Lenient {
+			limit = Patience()
+		}
+		if limit != standard {
+			table += fmt.Sprintf("'io.containerd.timeout.%s' = '%v'\n", name, limit)
+		}
+	}
+	return table
 }
 
 // NewClient returns another client, which connects on first use and reconnects promptly.

@@ -21,5 +21,5 @@
 //	SANDBOX_TEST_SHIM_DIR    the shim, its keeper and sandboxctl             (bin/test)
 //	SANDBOX_TEST_OCI_RUNTIME a name or path that stands in for runc, such as crun
 //	SANDBOX_TEST_RUNTIME     the runtime name under test (io.containerd.sandbox.v2)
-//	SANDBOX_TEST_SLOWDOWN    a whole factor for the harness's time limits (1)
+//	SANDBOX_TEST_SLOWDOWN    a whole factor for the harness's and containerd's time limits (1)
 package harness

@@ -30,6 +30,8 @@ type Options struct {
 	CRI bool
 	// Config is appended to containerd's configuration, which has version 2.
 	Config string
+	// Lenient makes containerd wait for a shim as long as a test would.
+	Lenient bool
 	// Debug makes containerd and its shims log at debug level.
 	Debug bool
 	// Namespace is the client's default namespace, which gets the test image. The default is "test".

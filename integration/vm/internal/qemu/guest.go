@@ -81,6 +81,9 @@ func (g *Guest) arguments() []string {
 		"loglevel=4", "systemd.show_status=1", "systemd.log_color=0",
 		// These only cost time under emulation, or misjudge its timers.
 		"mitigations=off", "cryptomgr.notests", "no_timer_check", "tsc=reliable",
+		"init_on_alloc=0", "transparent_hugepage=never",
+		// With fine timers, the Go runtime's 20 µs sleeps would take most of the guest's time.
+		"highres=off",
 		// Code at fixed addresses is translated once, not once for each process.
 		"norandmaps",
 	}
