@@ -89,11 +89,16 @@ func Accept(listener *os.File) (*os.File, int, error) {
 // Descriptor returns the number of an open file. Unlike File.Fd it never
 // changes the blocking mode, which every copy of the descriptor shares.
 func Descriptor(f *os.File) uintptr {
-	number := ^uintptr(0)
+	number := -1
+	Control(f, func(fd int) { number = fd })
+	return uintptr(number)
+}
+
+// Control calls use with f's descriptor, unless f is closed.
+func Control(f *os.File, use func(fd int)) {
 	if raw, err := f.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { number = fd })
+		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
 	}
-	return number
 }
 
 func open(op, path string, prepare func(fd int) error) (*os.File, error) {

@@ -5,6 +5,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 )
 
 // maxBacklog bounds what a peer that stopped reading can cost.
@@ -36,13 +38,13 @@ func (s *Sender) Write(encode func([]byte) []byte) {
 	if s.flushing {
 		if len(s.backlog) > s.limit {
 			s.backlog = nil
-			s.control(func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
+			unixsock.Control(s.socket, func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
 		}
 		return
 	}
 
 	var sent int
-	s.control(func(fd int) { sent, _ = unix.Write(fd, s.backlog) })
+	unixsock.Control(s.socket, func(fd int) { sent, _ = unix.Write(fd, s.backlog) })
 	switch {
 	case sent < len(s.backlog):
 		s.backlog = s.backlog[max(sent, 0):]
@@ -66,10 +68,4 @@ func (s *Sender) flush() {
 		s.mu.Lock()
 	}
 	s.flushing = false
-}
-
-func (s *Sender) control(f func(fd int)) {
-	if raw, err := s.socket.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { f(int(fd)) })
-	}
 }

@@ -4,6 +4,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 )
 
 // Spooled returns the number of bytes that wait on disk for a reader.
@@ -43,7 +45,7 @@ func (s *Set) Flush(stall, limit time.Duration) {
 }
 
 func (o *fifoOutput) hasReader() (has bool) {
-	control(o.fifo, func(fd int) { has = poll(fd, 0)&unix.POLLERR == 0 })
+	unixsock.Control(o.fifo, func(fd int) { has = poll(fd, 0)&unix.POLLERR == 0 })
 	return has
 }
 

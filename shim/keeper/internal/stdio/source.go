@@ -115,15 +115,8 @@ func (s *source) copyTo(w io.Writer) {
 // unread returns the number of bytes that wait in a pipe or terminal.
 func unread(f *os.File) int {
 	var n uint32
-	control(f, func(fd int) { n, _ = unix.IoctlGetUint32(fd, unix.TIOCINQ) })
+	unixsock.Control(f, func(fd int) { n, _ = unix.IoctlGetUint32(fd, unix.TIOCINQ) })
 	return int(n)
-}
-
-// control calls use with f's descriptor, unless f is closed.
-func control(f *os.File, use func(fd int)) {
-	if raw, err := f.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
-	}
 }
 
 // poll returns the events that hold for a descriptor now.

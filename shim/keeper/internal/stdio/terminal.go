@@ -55,7 +55,7 @@ func receiveMaster(listener *os.File) (*os.File, error) {
 // Resize sets the size of the terminal. Without one, or after its end, it does nothing.
 func (s *Set) Resize(width, height uint16) (err error) {
 	if s.terminal != nil {
-		control(s.terminal.file, func(fd int) {
+		unixsock.Control(s.terminal.file, func(fd int) {
 			err = unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Col: width, Row: height})
 		})
 	}
