@@ -155,7 +155,7 @@ func TestParityLifecycle(t *testing.T) {
 		f.Must(err)
 		err = exec.Start(f.Ctx)
 		require.ErrorContains(t, err, "OCI runtime exec failed: ")
-		require.ErrorContains(t, err, "no such file or directory")
+		require.Regexp(t, "(?i)no such file or directory", err)
 		exit := <-exited
 		f.Must(exit.Error())
 	})
@@ -270,13 +270,13 @@ func TestParityErrorsThatCallersRead(t *testing.T) {
 	f.Delete(task)
 	expect(codes.NotFound, "")(shim.Delete(f.Ctx, &taskapi.DeleteRequest{ID: "task"}))
 
-	// Docker derives 127 and 126 from these words.
+	// Docker derives 127 and 126 from these words, which are runc's or crun's.
 	for id, tc := range map[string]struct{ program, want string }{
-		"not-found":      {"absent", "executable file not found"},
-		"not-executable": {"/proc/version", "permission denied"},
+		"not-found":      {"absent", "executable file (`absent` )?not found"},
+		"not-executable": {"/proc/version", "(?i)permission denied|not permitted"},
 	} {
 		err := refusal(f, harness.Container{ID: id, Spec: []oci.SpecOpts{oci.WithProcessArgs(tc.program)}}, cio.NullIO)
 		require.ErrorContains(t, err, "OCI runtime create failed: ")
-		require.ErrorContains(t, err, tc.want)
+		require.Regexp(t, tc.want, err)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/containerd/errdefs"
@@ -143,17 +144,17 @@ func Failure(verb string, log, output []byte, ending string) error {
 	return err
 }
 
-// meansGone recognises the words of runc, crun and runsc for a container that
-// has ended or was removed. They have no exit code for it.
+// The words of runc, crun and runsc for a container that was removed, and for
+// one that has ended. They have no exit code for either.
+var (
+	removed = []string{"does not exist", "/status`: no such file"}
+	ended   = []string{"not running", "no such process", "already finished", "process not found"}
+)
+
 func meansGone(verb, cause string) bool {
-	phrases := []string{"does not exist", "/status`: no such file"}
-	if verb == "kill" {
-		phrases = append(phrases, "not running", "no such process", "already finished")
-	}
-	for _, phrase := range phrases {
-		if strings.Contains(strings.ToLower(cause), phrase) {
-			return true
-		}
-	}
-	return false
+	cause = strings.ToLower(cause)
+	says := func(phrase string) bool { return strings.Contains(cause, phrase) }
+	// When crun finds no status to delete, it goes on to the state directory.
+	noDirectory := verb == "delete" && says("cannot open directory") && says("no such file")
+	return noDirectory || slices.ContainsFunc(removed, says) || verb == "kill" && slices.ContainsFunc(ended, says)
 }

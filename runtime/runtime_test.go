@@ -42,9 +42,24 @@ func TestFailureCarriesTheRuntimesLastError(t *testing.T) {
 	assert.False(t, errdefs.IsNotFound(err), "containerd would take that for a missing task")
 
 	assert.EqualError(t, Failure("start", nil, []byte("no log\n"), "exit status 3"), "OCI runtime start failed: exit status 3: no log")
-	assert.True(t, errdefs.IsNotFound(Failure("delete", nil, []byte("container does not exist"), "")))
-	assert.True(t, errdefs.IsNotFound(Failure("kill", nil, []byte("container not running"), "")))
-	assert.False(t, errdefs.IsNotFound(Failure("delete", nil, []byte("device or resource busy"), "")))
+}
+
+func TestFailureTellsAContainerThatIsGone(t *testing.T) {
+	for _, c := range []struct {
+		verb, words string
+		gone        bool
+	}{
+		{"delete", "container does not exist", true},
+		{"delete", "cannot open directory `/run/containerd/runc/default/c`: No such file or directory", true},
+		{"delete", "cannot open directory `/run/containerd/runc/default/c`: Permission denied", false},
+		{"delete", "device or resource busy", false},
+		{"delete", "container not running", false},
+		{"kill", "container not running", true},
+		{"kill", "error opening file `/run/containerd/runc/default/c/status`: No such file or directory", true},
+		{"kill", "container process not found, the pid was reused", true},
+	} {
+		assert.Equal(t, c.gone, errdefs.IsNotFound(Failure(c.verb, nil, []byte(c.words), "")), "%s: %s", c.verb, c.words)
+	}
 }
 
 func TestOneInotifyInstanceServesSharedAndSeparateFiles(t *testing.T) {
