@@ -6,6 +6,7 @@ import (
 	"os"
 	"strconv"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -15,9 +16,13 @@ import (
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stdio"
 )
 
-// spareDescriptors covers one launch, and what the running processes may need:
-// spools, runtime calls, connections from containerd and to the server.
-const spareDescriptors = 48
+const (
+	// spareDescriptors covers one launch, and what the running processes may need:
+	// spools, runtime calls, connections from containerd and to the server.
+	spareDescriptors = 48
+	// handoverWait is how long a launched process may take to become our child.
+	handoverWait = 5 * time.Second
+)
 
 // process is a container's init or an exec.
 type process struct {
@@ -68,10 +73,15 @@ func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
 	result := k.runCommand(&m.Run, streams.Files, cancel)
 	succeeded := result.Fault == wire.FaultNone && result.WaitStatus == 0
 
-	// A runtime that failed may have left a process too, which must not go on unseen.
+	// A runtime that failed may have left a process too, which must not go on
+	// unseen. More often it has reaped that, and there is nothing to wait for.
+	var deadline time.Time
+	if succeeded {
+		deadline = time.Now().Add(handoverWait)
+	}
 	pid, err := readPid(m.PidFile)
 	if err == nil {
-		p.child, err = watch.Adopt(pid, func(exit child.Exit) { k.observe(p, exit) })
+		p.child, err = watch.Adopt(pid, deadline, func(exit child.Exit) { k.observe(p, exit) })
 	}
 	if succeeded && err == nil {
 		err = streams.Start()

@@ -17,6 +17,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const adoptRetry = 5 * time.Millisecond
+
 // ErrExited reports a signal to a child that has exited.
 var ErrExited = errors.New("process already finished")
 
@@ -134,7 +136,20 @@ func (r *Reaper) Watch() *Watch {
 // Adopt takes on a process that became our child during the watch. It calls
 // observe with the exit, before the process is reaped unless it already has been.
 // The Reaper is locked meanwhile.
-func (w *Watch) Adopt(pid int, observe func(Exit)) (*Child, error) {
+//
+// A runtime's helper may outlive the runtime, and be the parent for a moment
+// longer. The kernel does not announce a new parent, so Adopt tries until the deadline.
+func (w *Watch) Adopt(pid int, deadline time.Time, observe func(Exit)) (*Child, error) {
+	for {
+		c, err := w.adopt(pid, observe)
+		if err == nil || time.Now().After(deadline) {
+			return c, err
+		}
+		time.Sleep(adoptRetry)
+	}
+}
+
+func (w *Watch) adopt(pid int, observe func(Exit)) (*Child, error) {
 	r := w.reaper
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -38,7 +39,12 @@ func orphan(t *testing.T, r *Reaper) int {
 	parent := shell(t, r, "sleep 1000 & echo $! >"+pidFile)
 	awaitZombie(t, parent.Pid)
 	r.Reap()
-	content, err := os.ReadFile(pidFile)
+	return readPid(t, pidFile)
+}
+
+func readPid(t *testing.T, path string) int {
+	t.Helper()
+	content, err := os.ReadFile(path)
 	require.NoError(t, err)
 	pid, err := strconv.Atoi(strings.TrimSpace(string(content)))
 	require.NoError(t, err)
@@ -71,7 +77,7 @@ func TestExitIsObservedBeforeTheReaping(t *testing.T) {
 	defer w.Close()
 	pid := orphan(t, r)
 	stillThere := os.ErrInvalid
-	c, err := w.Adopt(pid, func(Exit) { _, stillThere = os.Stat(fmt.Sprint("/proc/", pid)) })
+	c, err := w.Adopt(pid, time.Time{}, func(Exit) { _, stillThere = os.Stat(fmt.Sprint("/proc/", pid)) })
 	require.NoError(t, err)
 
 	require.NoError(t, c.Signal(unix.SIGTERM))
@@ -93,14 +99,32 @@ func TestExitBeforeAdoptionGoesOnlyToAWatchThatSawIt(t *testing.T) {
 
 	late := r.Watch()
 	defer late.Close()
-	_, err := late.Adopt(pid, func(Exit) { t.Error("a later launch got an earlier process's exit") })
+	_, err := late.Adopt(pid, time.Time{}, func(Exit) { t.Error("a later launch got an earlier process's exit") })
 	require.Error(t, err)
 
 	var seen Exit
-	c, err := early.Adopt(pid, func(e Exit) { seen = e })
+	c, err := early.Adopt(pid, time.Time{}, func(e Exit) { seen = e })
 	require.NoError(t, err)
 	assert.Equal(t, unix.SIGKILL, seen.Status.Signal())
 	assert.ErrorIs(t, c.Signal(unix.SIGKILL), ErrExited)
+}
+
+func TestProcessIsAdoptedWhenItsParentLeavesLate(t *testing.T) {
+	r := newReaper(t)
+	w := r.Watch()
+	defer w.Close()
+	pidPipe := t.TempDir() + "/pid"
+	require.NoError(t, unix.Mkfifo(pidPipe, 0o600))
+	helper := shell(t, r, "sleep 1000 & echo $! >"+pidPipe+"; exec sleep 0.2")
+	pid := readPid(t, pidPipe)
+
+	c, err := w.Adopt(pid, time.Now().Add(time.Minute), nil)
+	require.NoError(t, err)
+	require.NoError(t, c.Signal(unix.SIGTERM))
+	awaitZombie(t, pid)
+	awaitZombie(t, helper.Pid)
+	r.Reap()
+	assert.Equal(t, unix.SIGTERM, c.Exit.Status.Signal())
 }
 
 func TestBystandersAreNotAdopted(t *testing.T) {
@@ -109,7 +133,7 @@ func TestBystandersAreNotAdopted(t *testing.T) {
 	defer w.Close()
 	known := shell(t, r, "exec sleep 1000")
 	for _, pid := range []int{os.Getppid(), known.Pid} {
-		_, err := w.Adopt(pid, nil)
+		_, err := w.Adopt(pid, time.Time{}, nil)
 		assert.ErrorContains(t, err, "not a new child")
 	}
 	require.NoError(t, known.Signal(unix.SIGKILL))
