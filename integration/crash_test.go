@@ -138,7 +138,7 @@ func startStreams(f *harness.Fixture) *streams {
 	f.T.Helper()
 	s := &streams{f: f}
 	// The word at the end shows that the stream was not cut short.
-	const steps = "stream stop print end exit 42"
+	steps := harness.Stream("stop") + " print end exit 42"
 	s.fifo = f.Run(harness.Container{ID: "fifo", Steps: steps}, f.Streams(nil, &s.fifoOut, nil))
 	s.logged = f.Run(harness.Container{ID: "logged", Steps: steps}, fileLogger(f, "logged"))
 	s.filed = f.Run(harness.Container{ID: "filed", Steps: steps}, cio.LogFile(filepath.Join(f.SharedDir(), "filed")))

@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"syscall"
 	"time"
+
+	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
 // An ending is what makes a process end.
@@ -62,7 +64,7 @@ func (p processPlan) trigger() string { return p.name() + ".end" }
 // steps are the workload's arguments. It leaves its mark when it is ready to be ended.
 func (p processPlan) steps() string {
 	if p.Lines == endless {
-		return fmt.Sprintf("mark %s stream %s exit %d", p.name(), p.trigger(), p.Code)
+		return fmt.Sprintf("mark %s %s exit %d", p.name(), harness.Stream(p.trigger()), p.Code)
 	}
 	ready := fmt.Sprintf("count 0 %d mark %s", p.Lines, p.name())
 	switch {

@@ -97,7 +97,7 @@ func testPackage(t *testing.T, manager packageManager, older, newer release) {
 	first := h.mainJob("first")
 
 	var output harness.Buffer
-	task := h.Run(harness.Container{ID: "live", Steps: "stream go exit 7"}, h.Streams(nil, &output, nil))
+	task := h.Run(harness.Container{ID: "live", Steps: harness.Stream("go") + " exit 7"}, h.Streams(nil, &output, nil))
 	pending, err := task.Wait(h.Ctx)
 	require.NoError(t, err)
 	h.Eventually("the container writes", func() bool { return output.Len() > 0 })

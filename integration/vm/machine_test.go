@@ -82,18 +82,41 @@ type machine struct {
 func newMachine(t *testing.T) *machine {
 	t.Helper()
 	if shared == nil {
-		kernel, disk := os.Getenv("SANDBOX_TEST_VM_KERNEL"), os.Getenv("SANDBOX_TEST_VM_DISK")
-		require.True(t, kernel != "" && disk != "", `the guest is not named: run "make test-vm"`)
-		var err error
-		shared, err = qemu.New(kernel, disk, workDir)
-		require.NoError(t, err)
+		shared = newGuest(t, workDir)
 	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			discardGuest()
+		}
+	})
 	tenants++
-	m := &machine{Guest: shared, t: t, namespace: "test" + strconv.Itoa(tenants)}
+	return moveInto(t, shared, "test"+strconv.Itoa(tenants))
+}
+
+// parallelMachine is for a long test, which gets a guest to itself.
+func parallelMachine(t *testing.T) *machine {
+	t.Helper()
+	t.Parallel()
+	guest := newGuest(t, t.TempDir())
+	t.Cleanup(func() { guest.CutPower() })
+	return moveInto(t, guest, "test")
+}
+
+func newGuest(t *testing.T, dir string) *qemu.Guest {
+	t.Helper()
+	kernel, disk := os.Getenv("SANDBOX_TEST_VM_KERNEL"), os.Getenv("SANDBOX_TEST_VM_DISK")
+	require.True(t, kernel != "" && disk != "", `the guest is not named: run "make test-vm"`)
+	guest, err := qemu.New(kernel, disk, dir)
+	require.NoError(t, err)
+	return guest
+}
+
+func moveInto(t *testing.T, guest *qemu.Guest, namespace string) *machine {
+	t.Helper()
+	m := &machine{Guest: guest, t: t, namespace: namespace}
 	t.Cleanup(func() {
 		if t.Failed() {
 			m.logDiagnostics()
-			discardGuest()
 		}
 	})
 	if !m.On() {

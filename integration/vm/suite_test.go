@@ -27,7 +27,7 @@ func TestIntegrationSuite(t *testing.T) {
 	notShort(t)
 	for _, runtime := range []string{"runc", "crun"} {
 		t.Run(runtime, func(t *testing.T) {
-			m := newMachine(t)
+			m := parallelMachine(t)
 			packages := strings.Fields(m.sh(`find /usr/local/src -name suite.test -printf '%%h\n' | sort`))
 			require.NotEmpty(t, packages)
 			var flags string
@@ -37,7 +37,7 @@ func TestIntegrationSuite(t *testing.T) {
 			for _, dir := range packages {
 				require.NoError(t, m.start(`cd `+dir+`
 					unset CONTAINERD_NAMESPACE SANDBOX_TEST_HELPER_DIR
-					export SANDBOX_TEST_SLOWDOWN=5 SANDBOX_TEST_RUNTIME=$RUNTIME SANDBOX_TEST_OCI_RUNTIME=`+runtime+`
+					export SANDBOX_TEST_SLOWDOWN=10 SANDBOX_TEST_RUNTIME=$RUNTIME SANDBOX_TEST_OCI_RUNTIME=`+runtime+`
 					./suite.test -test.v -test.parallel=2 -test.timeout=2h`+flags+` 2>&1`, 3*time.Hour))
 				assert.NoError(t, m.Wait(t.Output()), dir)
 			}

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
@@ -138,6 +139,11 @@ func (n *Node) Trigger(name string) error {
 func (n *Node) Marks(name string) int {
 	content, _ := os.ReadFile(filepath.Join(n.SharedDir(), name))
 	return bytes.Count(content, []byte("\n"))
+}
+
+// Stream returns the workload's step that writes steadily until Trigger, at a pace that the machine can keep.
+func Stream(until string) string {
+	return fmt.Sprintf("stream %v %s", Scaled(2*time.Millisecond), until)
 }
 
 // Numbered returns what the workload step "count FROM LINES" writes.

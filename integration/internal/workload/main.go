@@ -14,7 +14,7 @@
 //	warn TEXT       write a line to stderr
 //	count FROM N    write N numbered lines of 16 bytes to stdout
 //	count-err FROM N  the same to stderr
-//	stream NAME     write numbered lines from 0, a few every millisecond, until NAME exists
+//	stream D NAME   write numbered lines from 0, a few at intervals of D, until NAME exists
 //	cat             copy stdin to stdout until its end
 //	line            copy one line from stdin to stdout
 //	show PATH       copy a file to stdout
@@ -66,7 +66,7 @@ var steps = map[string]step{
 	"warn":       {1, func(a []string) { must(fmt.Fprintln(os.Stderr, a[0])) }},
 	"count":      {2, func(a []string) { count(os.Stdout, number(a[0]), number(a[1])) }},
 	"count-err":  {2, func(a []string) { count(os.Stderr, number(a[0]), number(a[1])) }},
-	"stream":     {1, func(a []string) { stream(a[0]) }},
+	"stream":     {2, func(a []string) { stream(must(time.ParseDuration(a[0])), a[1]) }},
 	"cat":        {0, func([]string) { must(io.Copy(os.Stdout, struct{ io.Reader }{os.Stdin})) }},
 	"line":       {0, func([]string) { must(fmt.Print(must(stdin.ReadString('\n')))) }},
 	"show":       {1, func(a []string) { must(os.Stdout.Write(must(os.ReadFile(a[0])))) }},
@@ -136,11 +136,11 @@ func count(to io.Writer, from, lines int) {
 	check(w.Flush())
 }
 
-func stream(until string) {
+func stream(interval time.Duration, until string) {
 	const batch = 8
 	for from := 0; !exists(until); from += batch {
 		count(os.Stdout, from, batch)
-		time.Sleep(2 * time.Millisecond)
+		time.Sleep(interval)
 	}
 }
 
