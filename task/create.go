@@ -39,6 +39,7 @@ const (
 )
 
 func (p *pod) create(c *call, r *taskapi.CreateTaskRequest) (proto.Message, error) {
+	runtime.ExpectMigration()
 	t, err := p.beginCreate(c, r)
 	if err != nil {
 		return nil, err

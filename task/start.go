@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
@@ -27,6 +28,7 @@ func (p *pod) start(c *call, _ *taskapi.StartRequest) (proto.Message, error) {
 	var result *wire.Result
 	switch {
 	case !pr.isInit():
+		runtime.ExpectMigration()
 		result, err = pr.launch(c, []string{"exec", "--process", v.now.SpecFile, "--detach"})
 		_ = os.Remove(v.now.SpecFile)
 	case t.Checkpoint != "":
