@@ -16,6 +16,9 @@ import (
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 )
 
+// departureWait is spent whole only if a server closes the connection and lives on.
+const departureWait = time.Second
+
 // launcher finds the server, or starts one.
 type launcher struct {
 	dir    rendezvous.Dir
@@ -105,13 +108,21 @@ func (l *launcher) failed() error {
 	return errors.New(reason)
 }
 
-// awaitDeparture gives a dying server a moment to go. Until it has, its socket
-// takes connections, and a thousand keepers that retry would starve it.
+// awaitDeparture gives a dying server time to go. Until it has, it holds the
+// lock, and a thousand keepers that tried for that would starve it.
 func (l *launcher) awaitDeparture() {
-	const limit = 100 // milliseconds
-	if fd, err := unix.PidfdOpen(l.serverPid, 0); err == nil {
-		_, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, limit)
-		_ = unix.Close(fd)
+	fd, err := unix.PidfdOpen(l.serverPid, unix.PIDFD_NONBLOCK)
+	if err != nil {
+		return
+	}
+	pidfd := os.NewFile(uintptr(fd), "server")
+	defer pidfd.Close()
+	_ = pidfd.SetReadDeadline(time.Now().Add(departureWait))
+	if raw, err := pidfd.SyscallConn(); err == nil {
+		_ = raw.Read(func(uintptr) bool {
+			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			return n > 0
+		})
 	}
 }
 
