@@ -63,5 +63,5 @@ func (c Cgroup) ParentOOMKills() uint64 {
 		return 0
 	}
 	content, _ := os.ReadFile(filepath.Join(filepath.Dir(c.dir("")), "memory.events"))
-	return figure(string(content), "oom_kill ")
+	return figure(string(content), oomKillsPrefix)
 }

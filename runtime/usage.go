@@ -17,6 +17,8 @@ type Usage struct {
 	Gone bool
 }
 
+const oomKillsPrefix = "oom_kill "
+
 // The order of UsageFiles. A keeper returns its samples in the order that an
 // earlier server gave, so append only.
 const (
@@ -54,7 +56,7 @@ func (c Cgroup) Usage(samples []string) Usage {
 			contents[i] = string(content)
 		}
 	}
-	usage := Usage{OOMKills: figure(contents[oomFile], "oom_kill "), PeakMemory: figure(contents[peakFile], "")}
+	usage := Usage{OOMKills: figure(contents[oomFile], oomKillsPrefix), PeakMemory: figure(contents[peakFile], "")}
 	usage.Gone = contents[oomFile] == ""
 	if c.Unified != "" {
 		usage.CPUTime = time.Duration(figure(contents[cpuFile], "usage_usec ")) * time.Microsecond
@@ -62,6 +64,12 @@ func (c Cgroup) Usage(samples []string) Usage {
 		usage.CPUTime = time.Duration(figure(contents[cpuFile], ""))
 	}
 	return usage
+}
+
+// OOMKills reads that one figure of Usage.
+func (c Cgroup) OOMKills() uint64 {
+	content, _ := os.ReadFile(c.UsageFiles()[oomFile])
+	return figure(string(content), oomKillsPrefix)
 }
 
 // figure returns the number on the first line that starts with prefix.

@@ -168,7 +168,7 @@ func (t *task) adopt(pid uint32) error {
 		if err := cgroup.EnableAccounting(); err != nil {
 			t.log.WithError(err).Debug("enable cgroup controllers")
 		}
-		before = cgroup.Usage(nil).OOMKills
+		before = cgroup.OOMKills()
 	}
 	parentBefore := cgroup.ParentOOMKills()
 

@@ -151,7 +151,11 @@ func (l *ledgerPlace) upkeep() {
 // sweep cleans up after keepers that died while no server was running.
 func (l *ledgerPlace) sweep() {
 	held, _ := l.store.Held()
+	served := l.service.runIDs()
 	for _, record := range held {
+		if served[record.RunID] {
+			continue
+		}
 		s, err := state.ReadManifest(bundle.Dir(record.Bundle))
 		if err != nil || s.RunID != record.RunID || !s.Keeper.Ends(0) {
 			continue

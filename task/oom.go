@@ -51,7 +51,7 @@ func (t *task) checkOOM() (open bool) {
 	if !v.owner.OwnCgroup || v.now.Pid == 0 || v.now.Status.Ended() {
 		return false
 	}
-	kills := v.owner.Cgroup.Usage(nil).OOMKills
+	kills := v.owner.Cgroup.OOMKills()
 	if kills <= max(v.owner.OOM.Survived, v.owner.OOM.Before) {
 		return false
 	}

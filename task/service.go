@@ -86,10 +86,29 @@ func (s *Service) Serve(ctx context.Context, conn *os.File, r *bufio.Reader, pid
 // Busy reports whether events or ledger writes are outstanding.
 func (s *Service) Busy() bool { return s.ledgerWork.Load() > 0 || s.outbox.Len() > 0 }
 
+// runIDs returns the runs of the keepers that are connected.
+func (s *Service) runIDs() map[string]bool {
+	ids := map[string]bool{}
+	for _, p := range s.allPods() {
+		p.mu.Lock()
+		for _, t := range p.tasks {
+			ids[t.RunID] = true
+		}
+		p.mu.Unlock()
+	}
+	return ids
+}
+
+func (s *Service) allPods() []*pod {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.pods))
+}
+
 // Status describes the keepers and their tasks. It leaves out the server.
 func (s *Service) Status(ctx context.Context) control.Status {
+	pods := s.allPods()
 	s.mu.Lock()
-	pods := slices.Collect(maps.Values(s.pods))
 	status := control.Status{
 		Keepers:           []control.Keeper{},
 		UndeliveredEvents: s.outbox.Len(),
