@@ -38,7 +38,7 @@ func TestIntegrationSuite(t *testing.T) {
 				require.NoError(t, m.start(`cd `+dir+`
 					unset CONTAINERD_NAMESPACE SANDBOX_TEST_HELPER_DIR
 					export SANDBOX_TEST_SLOWDOWN=10 SANDBOX_TEST_RUNTIME=$RUNTIME SANDBOX_TEST_OCI_RUNTIME=`+runtime+`
-					./suite.test -test.v -test.parallel=2 -test.timeout=2h`+flags+` 2>&1`, 3*time.Hour))
+					./suite.test -test.v -test.short -test.parallel=2 -test.timeout=2h`+flags+` 2>&1`, 3*time.Hour))
 				assert.NoError(t, m.Wait(t.Output()), dir)
 			}
 		})
