@@ -141,8 +141,10 @@ func (r *Reaper) Watch() *Watch {
 // longer. The kernel does not announce a new parent, so Adopt tries until the deadline.
 func (w *Watch) Adopt(pid int, deadline time.Time, observe func(Exit)) (*Child, error) {
 	for {
+		// Whoever gets the number of a process that another has reaped is not the one.
+		gone := errors.Is(unix.Kill(pid, 0), unix.ESRCH)
 		c, err := w.adopt(pid, observe)
-		if err == nil || time.Now().After(deadline) {
+		if err == nil || gone || time.Now().After(deadline) {
 			return c, err
 		}
 		time.Sleep(adoptRetry)

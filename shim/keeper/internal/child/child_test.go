@@ -99,7 +99,8 @@ func TestExitBeforeAdoptionGoesOnlyToAWatchThatSawIt(t *testing.T) {
 
 	late := r.Watch()
 	defer late.Close()
-	_, err := late.Adopt(pid, time.Time{}, func(Exit) { t.Error("a later launch got an earlier process's exit") })
+	// The process is gone, so the deadline is not waited for.
+	_, err := late.Adopt(pid, time.Now().Add(time.Hour), func(Exit) { t.Error("a later launch got an earlier process's exit") })
 	require.Error(t, err)
 
 	var seen Exit
