@@ -69,12 +69,14 @@ $(TOOLS)/runc: tools/runc/go.mod tools/runc/go.sum | need-go need-cc
 	@touch $@
 
 $(TOOLS)/golangci-lint: tools/lint/go.mod tools/lint/go.sum | need-go
-	CGO_ENABLED=0 $(GO) build -C tools/lint -o $(CURDIR)/$(TOOLS)/ tool
+	CGO_ENABLED=0 $(GO) build -C tools/lint -ldflags '-s -w' -o $(CURDIR)/$(TOOLS)/ tool
 	@touch $@
 
 # Files in mk/ add the build tags of their suites to LINT_TAGS.
 LINT_TAGS := failpoints
 comma := ,
+# Without cgo, the dependencies that these compile serve containerd's build and ours too.
+lint: export CGO_ENABLED = 0
 lint: $(TOOLS)/golangci-lint
 	$(GO) vet -tags '$(strip $(LINT_TAGS))' ./...
 	$(TOOLS)/golangci-lint run --build-tags $(subst $() ,$(comma),$(strip $(LINT_TAGS))) ./...
