@@ -1,6 +1,8 @@
 package task
 
 import (
+	"time"
+
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/api/types"
 	tasktypes "github.com/containerd/containerd/api/types/task"
@@ -21,6 +23,8 @@ type change struct {
 	commit wire.Commit
 	events []outbox.Event
 	saved  []*process
+	// occurred is set when the events tell of something that may be long past.
+	occurred time.Time
 }
 
 // commit runs edit under the mutex and sends the result to the keeper as one
@@ -43,6 +47,7 @@ func (p *pod) commit(name string, edit func(*change) error) error {
 	failpoint.Reach("commit." + name + ".after")
 
 	for _, e := range ch.events {
+		e.Occurred = ch.occurred
 		p.service.outbox.Add(e)
 	}
 	for _, pr := range ch.saved {

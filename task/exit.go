@@ -78,7 +78,7 @@ func (pr *process) settle() {
 			return err
 		}
 		pr.Exit, pr.flushing = ending, pr.Stdio.Stdout != "" || pr.Stdio.Stderr != ""
-		ch.commit.Settled = []string{pr.Name}
+		ch.commit.Settled, ch.occurred = []string{pr.Name}, ending.At
 		// Clients wait for the end of init's output before they delete it, so a
 		// descriptor that leaked must not put that off. An exec's children may
 		// write until it is deleted, unless they lose their terminal.

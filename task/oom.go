@@ -62,6 +62,9 @@ func (t *task) checkOOM() (open bool) {
 		if t.Init.Status.Ended() {
 			return nil
 		}
+		if exited := t.init.exited; exited != nil {
+			ch.occurred = time.Unix(0, exited.UnixNano)
+		}
 		before := t.OOM
 		if survived {
 			t.OOM.Survived = max(t.OOM.Survived, v.owner.OOM.Reported)

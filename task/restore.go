@@ -81,17 +81,17 @@ func (p *pod) restore(r *bufio.Reader) error {
 	for _, e := range events {
 		p.service.outbox.Add(e)
 	}
-	p.mu.Lock()
-	for _, t := range p.tasks {
-		p.work.Go(t.resume)
-	}
-	p.mu.Unlock()
 	var ended []*process
 	for _, exit := range exits {
 		if pr := p.noteExit(exit); pr != nil {
 			ended = append(ended, pr)
 		}
 	}
+	p.mu.Lock()
+	for _, t := range p.tasks {
+		p.work.Go(t.resume)
+	}
+	p.mu.Unlock()
 	for _, c := range calls {
 		p.dispatch(c)
 	}

@@ -34,6 +34,8 @@ const (
 type Event struct {
 	TaskID   string
 	Envelope *types.Envelope
+	// Occurred, if set, is when what it tells of happened, which may be long before its timestamp.
+	Occurred time.Time
 	// Delivered, if set, is called when containerd has the event.
 	Delivered func()
 
@@ -55,7 +57,8 @@ type Outbox struct {
 	mu        sync.Mutex
 	queue     []*Event
 	flushing  map[taskKey]int
-	held      map[taskKey]struct{} // tasks that had a backlog when containerd returned
+	returned  time.Time            // when containerd last did
+	held      map[taskKey]struct{} // tasks with events from before then; nil after the grace
 	heldUntil time.Time
 }
 
@@ -80,9 +83,13 @@ func start(ctx context.Context, dial dialer) *Outbox {
 // Add queues an event.
 func (o *Outbox) Add(e Event) {
 	e.done = make(chan struct{})
+	if e.Occurred.IsZero() {
+		e.Occurred = e.Envelope.GetTimestamp().AsTime()
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.queue = append(o.queue, &e)
+	o.holdIfMissed(&e)
 	o.poke()
 }
 
@@ -170,16 +177,22 @@ func (o *Outbox) connect(ctx context.Context) net.Conn {
 	return nil
 }
 
-// hold holds the tasks that have events from before containerd's return. A new
-// server may find such events without having seen the outage.
+// hold begins the grace that follows containerd's return.
 func (o *Outbox) hold(returned time.Time) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	o.returned = returned
 	o.held, o.heldUntil = map[taskKey]struct{}{}, time.Now().Add(subscriberGrace-max(time.Since(returned), 0))
 	for _, e := range o.queue {
-		if o.flushing[e.task()] == 0 && !e.Envelope.GetTimestamp().AsTime().After(returned) {
-			o.held[e.task()] = struct{}{}
-		}
+		o.holdIfMissed(e)
+	}
+}
+
+// holdIfMissed holds a task whose event is from before containerd's return. A new
+// server learns of such events keeper by keeper, and may not have seen the outage.
+func (o *Outbox) holdIfMissed(e *Event) {
+	if o.held != nil && o.flushing[e.task()] == 0 && !e.Occurred.After(o.returned) {
+		o.held[e.task()] = struct{}{}
 	}
 }
 

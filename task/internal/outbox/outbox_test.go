@@ -122,6 +122,19 @@ func TestRecoveredBacklogWaitsForSubscribersToo(t *testing.T) {
 	})
 }
 
+func TestExitOfTheOutageThatIsLearnedLateWaitsForSubscribers(t *testing.T) {
+	d := &daemon{}
+	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
+		d.set(func() { d.since = time.Now().Add(-subscriberGrace / 2) })
+		add("new", "create")
+		assert.Equal(t, []string{"create"}, d.after(0))
+
+		o.Add(Event{TaskID: "a", Occurred: time.Now().Add(-time.Minute), Envelope: &types.Envelope{Topic: "exit", Timestamp: timestamppb.Now()}})
+		assert.Equal(t, []string{"create"}, d.after(subscriberGrace/2-1))
+		assert.Equal(t, []string{"create", "exit"}, d.after(1))
+	})
+}
+
 func TestFlushSkipsTheGraceAndIsBounded(t *testing.T) {
 	d := &daemon{down: true}
 	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
