@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	// clientWait is how long the keeper stays for an announced connection.
+	// clientWait is how long the keeper stays for an announced connection, or
+	// for an idle one after Shutdown.
 	clientWait = 10 * time.Second
 	// trimEvery is the number of calls after which their garbage is given back. The
 	// Go runtime would let a megabyte of it gather in every pod that is polled for Stats.
@@ -26,6 +27,7 @@ type client struct {
 	sender   *wire.Sender
 	requests int
 	probeDue bool // there has been Connect and nothing else
+	parted   bool // it has called Shutdown or closed
 }
 
 func (c *client) respond(stream uint32, response []byte) {
@@ -103,10 +105,8 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 	}
 
 	if method == "Shutdown" {
-		// The server leaves answers for every task that exists.
-		k.dismissed = len(k.answers) == 0
 		c.respond(req.Stream, nil)
-		k.leaveIfDone()
+		k.shutdown(c)
 	} else if a, ok := k.answers[question{method, string(req.Payload)}]; ok && !k.hasExited(a.while) {
 		c.respond(req.Stream, a.response)
 		if method == wire.MethodProbe {
@@ -119,7 +119,6 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 }
 
 func (k *keeper) forward(c *client, method string, req *frames.Request) {
-	k.dismissed = k.dismissed && method != "Create"
 	if k.lastCall++; k.lastCall%trimEvery == 0 {
 		go debug.FreeOSMemory()
 	}
@@ -162,7 +161,7 @@ func (k *keeper) finishCall(id uint64, response []byte) {
 func (k *keeper) dropClient(c *client) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.clients--
+	k.part(c)
 	for id, pending := range k.calls {
 		switch {
 		case pending.client != c:

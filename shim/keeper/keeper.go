@@ -34,7 +34,7 @@ type keeper struct {
 	reaper *child.Reaper
 
 	mu        sync.Mutex
-	clients   int
+	clients   int // connections that have not parted
 	calls     map[uint64]*call
 	lastCall  uint64
 	records   map[string][]byte
@@ -44,8 +44,8 @@ type keeper struct {
 
 	expected    int // connections that start commands have announced
 	expiry      *time.Timer
-	busy        int  // orders and releases in progress
-	dismissed   bool // Shutdown found no task, and none has come since
+	busy        int       // orders and releases in progress
+	dismissedAt time.Time // when Shutdown found no task, if none has come since
 	terminating bool
 	leaving     bool
 }

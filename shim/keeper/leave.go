@@ -26,6 +26,34 @@ func (k *keeper) terminate() {
 	k.leaveIfDone()
 }
 
+// shutdown speaks for one connection. On another, a starting containerd may be
+// between Connect and Pids, and would keep a task whose shim left just then. The
+// wait for those is bounded, since containerd leaks one that it failed to load.
+// The caller holds mu.
+func (k *keeper) shutdown(c *client) {
+	k.part(c)
+	if !k.hasTasks() {
+		k.dismissedAt = time.Now()
+		time.AfterFunc(clientWait, func() {
+			k.mu.Lock()
+			defer k.mu.Unlock()
+			k.leaveIfDone()
+		})
+	}
+	k.leaveIfDone()
+}
+
+// hasTasks goes by the answers, which the server leaves for every task that exists.
+func (k *keeper) hasTasks() bool { return len(k.answers) > 0 }
+
+// part stops a connection from holding the keeper. The caller holds mu.
+func (k *keeper) part(c *client) {
+	if !c.parted {
+		c.parted = true
+		k.clients--
+	}
+}
+
 // leaveIfDone ends the process if nothing needs it. The caller holds mu.
 func (k *keeper) leaveIfDone() {
 	switch {
@@ -40,7 +68,8 @@ func (k *keeper) leaveIfDone() {
 }
 
 func (k *keeper) unused() bool {
-	return (k.dismissed || k.clients == 0) && k.expected+k.busy+len(k.calls)+len(k.records)+len(k.processes) == 0
+	dismissed := !k.dismissedAt.IsZero() && time.Since(k.dismissedAt) >= clientWait
+	return (dismissed || k.clients == 0) && k.expected+k.busy+len(k.calls)+len(k.records)+len(k.processes) == 0
 }
 
 // atRest reports whether every process has a recorded exit and no work is under way.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -113,6 +114,9 @@ func (k *keeper) commit(m *wire.Commit) {
 		} else {
 			k.answers[q] = answer{a.Response, a.While}
 		}
+	}
+	if k.hasTasks() {
+		k.dismissedAt = time.Time{}
 	}
 	for _, name := range m.Settled {
 		if p := k.processes[name]; p != nil {
