@@ -147,6 +147,31 @@ func TestShortOutputWaitsForALateReader(t *testing.T) {
 	assert.Equal(t, "two\n", string(readAll(f, stdout.reader())))
 }
 
+// CRI's recovery opens an exited task's FIFOs in the background and deletes it WithProcessKill. Once
+// that Kill returns, the client gives up the FIFOs that are not yet open.
+func TestKillOfAnExitedTaskGivesItsReaderTimeToOpen(t *testing.T) {
+	const allowance, lateness = time.Second, 100 * time.Millisecond
+	f := parallelNode(t, harness.Options{})
+	stdout := newFIFO(f, "stdout")
+	task := f.Run(harness.Container{ID: "brief", Steps: "echo last"}, stdout.asStdout())
+	f.Wait(task)
+	f.Restart(syscall.SIGKILL)
+	killAll := func() error { return task.Kill(f.Ctx, syscall.SIGKILL, containerd.WithKillAll) }
+	f.Must(killAll()) // no reader ever comes
+
+	var returned time.Time
+	began := time.Now()
+	killed := inBackground(func() error {
+		defer func() { returned = time.Now() }()
+		return killAll()
+	})
+	time.Sleep(lateness)
+	opened := time.Now()
+	assert.Equal(t, "last\n", string(readAll(f, stdout.reader())))
+	f.Must(killed())
+	assert.True(t, returned.After(opened) || returned.Sub(began) >= allowance, "Kill returned after %v", returned.Sub(began))
+}
+
 func TestFullSpoolBlocksAndLosesNothing(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {

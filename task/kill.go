@@ -15,8 +15,12 @@ import (
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-// killTurnWait is how long a signal waits behind a call that may be stuck.
-const killTurnWait = time.Second
+const (
+	// killTurnWait is how long a signal waits behind a call that may be stuck.
+	killTurnWait = time.Second
+	// readerWait is how long the Kill before a Delete waits for a reader to begin.
+	readerWait = time.Second
+)
 
 // errFinished has the text that callers look for.
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
@@ -46,9 +50,18 @@ func (p *pod) kill(c *call, r *taskapi.KillRequest) (proto.Message, error) {
 	ctx, cancel = context.WithTimeout(c.ctx, choreLimit)
 	defer cancel()
 	if v.awaitEnd(ctx) == nil && r.GetAll() && v.isInit() {
+		v.awaitReaders(ctx)
 		return empty, nil // all of none, as runc has it
 	}
 	return nil, errFinished
+}
+
+// awaitReaders lets a client that has just attached begin to read. containerd's
+// client opens FIFOs in the background, and a Delete WithProcessKill gives up those
+// that are not open after its Kill. CRI does both at once for an exit that it missed.
+func (v view) awaitReaders(ctx context.Context) {
+	flush := &wire.Flush{Process: v.now.Name, Stall: readerWait, Limit: flushWait, ExpectReaders: true}
+	_, _ = v.task.pod.keeper.Order(flush).Await(ctx)
 }
 
 func (v view) signal(c *call, r *taskapi.KillRequest) error {

@@ -173,7 +173,9 @@ func (*Measure) fields() []any { return nil }
 type Flush struct {
 	Process      string
 	Stall, Limit time.Duration
+	// ExpectReaders also waits for the output of streams that have no reader yet.
+	ExpectReaders bool
 }
 
 func (*Flush) kind() uint8     { return kindFlush }
-func (m *Flush) fields() []any { return []any{&m.Process, &m.Stall, &m.Limit} }
+func (m *Flush) fields() []any { return []any{&m.Process, &m.Stall, &m.Limit, &m.ExpectReaders} }

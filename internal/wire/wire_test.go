@@ -54,6 +54,7 @@ var version1 = []Message{
 	&Measure{},
 	&Control{Command: "status", JSON: []byte("{}"), Error: "no"},
 	&Flush{Process: "7", Stall: 1, Limit: 2},
+	&Flush{Process: "7", Stall: 1, Limit: 2, ExpectReaders: true},
 }
 
 func decode(b []byte) (Frame, error) { return ReadFrame(bufio.NewReader(bytes.NewReader(b))) }

@@ -54,9 +54,9 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 		k.release(m.Process, reply)
 		return
 	case *wire.Flush:
-		if p := k.processes[m.Process]; p != nil && p.stdio.Unread() > 0 {
+		if p := k.processes[m.Process]; p != nil && p.stdio.Unread(m.ExpectReaders) > 0 {
 			k.aside(func() {
-				p.stdio.Flush(m.Stall, m.Limit)
+				p.stdio.Flush(m.ExpectReaders, m.Stall, m.Limit)
 				reply(wire.Result{})
 			})
 			return

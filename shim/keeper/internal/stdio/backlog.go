@@ -17,11 +17,11 @@ func (s *Set) Spooled() (n int64) {
 }
 
 // Unread measures the output that readers have yet to get, and is zero when
-// there is none. A stream that has no reader does not count.
-func (s *Set) Unread() int64 {
+// there is none. A stream that has no reader counts only if one is expected.
+func (s *Set) Unread(expectReaders bool) int64 {
 	n := int64(s.copying.Load())
 	for _, o := range s.fifos {
-		if o.hasReader() {
+		if expectReaders || o.hasReader() {
 			n += o.backlog()
 		}
 	}
@@ -29,11 +29,11 @@ func (s *Set) Unread() int64 {
 }
 
 // Flush waits until nothing is unread, or nothing has moved for stall, or for limit.
-func (s *Set) Flush(stall, limit time.Duration) {
+func (s *Set) Flush(expectReaders bool, stall, limit time.Duration) {
 	began := time.Now()
 	before, progress := int64(0), began
 	for interval := 100 * time.Microsecond; time.Since(began) < limit; interval = min(2*interval, 10*time.Millisecond) {
-		left := s.Unread()
+		left := s.Unread(expectReaders)
 		if left != before {
 			before, progress = left, time.Now()
 		}
