@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strconv"
 	"time"
@@ -62,6 +61,5 @@ func (c Cgroup) ParentOOMKills() uint64 {
 	if c.Unified == "" {
 		return 0
 	}
-	content, _ := os.ReadFile(filepath.Join(filepath.Dir(c.dir("")), "memory.events"))
-	return figure(string(content), oomKillsPrefix)
+	return Cgroup{Unified: filepath.Dir(c.Unified)}.OOMKills()
 }
