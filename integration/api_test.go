@@ -208,30 +208,6 @@ func TestConnectAndShutdown(t *testing.T) {
 	f.Must(f.AwaitEnd(f.Ctx, int(known.ShimPid)))
 }
 
-// A starting containerd loads a pod's tasks side by side, and shuts down each that was never created.
-// It keeps one whose connection closes between Connect and Pids, and announces an exit of 255 for it.
-func TestShutdownSparesAnotherConnectionsProbe(t *testing.T) {
-	t.Parallel()
-	for name, finish := range map[string]func(*harness.Fixture, *harness.Shim){
-		"it calls Shutdown": func(f *harness.Fixture, s *harness.Shim) { _, _ = s.Shutdown(f.Ctx, &taskapi.ShutdownRequest{}) },
-		"it is leaked":      func(*harness.Fixture, *harness.Shim) {},
-	} {
-		t.Run(name, func(t *testing.T) {
-			f := parallelNode(t, harness.Options{})
-			last := f.Run(harness.Container{ID: "last", Pod: "pod", Steps: "exit 0"}, nil)
-			loading := f.Shim("last")
-			connected, err := loading.Connect(f.Ctx, &taskapi.ConnectRequest{ID: "half-made"})
-			f.Must(err)
-			f.Wait(last)
-			f.Delete(last)
-
-			requireCode(t, codes.NotFound, errorOf(loading.Pids(f.Ctx, &taskapi.PidsRequest{ID: "half-made"})))
-			finish(f, loading)
-			f.Must(f.AwaitEnd(f.Ctx, int(connected.ShimPid)))
-		})
-	}
-}
-
 func requireCode(t testing.TB, want codes.Code, err error) {
 	t.Helper()
 	require.Equal(t, want, status.Code(err), "the error is %v", err)

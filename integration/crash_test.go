@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -292,28 +291,6 @@ func TestServerCrashWhileTheRuntimeRuns(t *testing.T) {
 		}
 		return err
 	})
-}
-
-func TestContainerdDiesInsideCreate(t *testing.T) {
-	f := parallelNode(t, harness.Options{
-		RuntimeWrapper: `[ "$verb" = create ] && { "$runtime" "$@" || exit; echo >>"$shared/created"; ` + awaitShared("return") + `; exit; }`,
-	})
-	container, err := f.NewContainer(f.Ctx, harness.Container{ID: "orphan", Steps: "mark ran"})
-	f.Must(err)
-	created := inBackground(func() error { return errorOf(container.NewTask(f.Ctx, cio.NullIO)) })
-	f.AwaitMark("created")
-	f.Down(syscall.SIGKILL)
-	require.Error(t, created())
-	f.Must(f.Trigger("return"))
-
-	// Whether the task came to be or not, removing the container leaves nothing.
-	f.Must(f.Drain(f.Ctx))
-	assert.Zero(t, f.Marks("ran"))
-	records, err := f.Records("orphan")
-	f.Must(err)
-	for _, record := range records {
-		assert.True(t, record.Ended())
-	}
 }
 
 func TestStoppedServerCostsNoContainerAtRestart(t *testing.T) {

@@ -167,6 +167,10 @@ func (t *task) markDeleted(c *call) error {
 		if t.Init.Call == c.id {
 			return nil
 		}
+		// containerd died without the exit. It will ask for it again, and may have reloaded the task already.
+		if c.abandoned.Load() {
+			return fmt.Errorf("the caller is gone: %w", context.Canceled)
+		}
 		if err := t.Init.Apply(state.Delete); err != nil {
 			return err
 		}

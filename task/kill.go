@@ -34,11 +34,12 @@ func (p *pod) kill(c *call, r *taskapi.KillRequest) (proto.Message, error) {
 		return nil, err
 	}
 
+	wholeTask := r.GetAll() && v.isInit()
 	switch {
 	case v.now.Pid == 0:
 		return nil, fmt.Errorf("process not created: %w", errdefs.ErrFailedPrecondition)
 	// If the call was sent before, the keeper knows whether it is what ended the process.
-	case (v.ending || v.now.Status.Ended()) && !c.replayed:
+	case (v.ending || v.now.Status.Ended()) && (!c.replayed || wholeTask):
 		err = errFinished
 	default:
 		err = v.signal(c, r)
@@ -49,7 +50,7 @@ func (p *pod) kill(c *call, r *taskapi.KillRequest) (proto.Message, error) {
 	// Callers take this answer to mean that they can delete the process now.
 	ctx, cancel = context.WithTimeout(c.ctx, choreLimit)
 	defer cancel()
-	if v.awaitEnd(ctx) == nil && r.GetAll() && v.isInit() {
+	if v.awaitEnd(ctx) == nil && wholeTask {
 		v.awaitReaders(ctx)
 		return empty, nil // all of none, as runc has it
 	}

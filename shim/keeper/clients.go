@@ -62,6 +62,9 @@ func (k *keeper) acceptClients(listener *os.File) {
 		c := &client{sender: wire.NewSender(conn)}
 		k.mu.Lock()
 		k.clients++
+		if !k.dismissedAt.IsZero() {
+			k.dismiss()
+		}
 		k.mu.Unlock()
 		go k.serveClient(c, conn)
 	}
@@ -107,6 +110,9 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 	if method == "Shutdown" {
 		c.respond(req.Stream, nil)
 		k.shutdown(c)
+	} else if method == wire.MethodProbe && !k.hasTasks() {
+		// containerd keeps the task after any other error, so this cannot wait for a server.
+		c.respond(req.Stream, frames.Failure(frames.NotFound, "container not created: not found"))
 	} else if a, ok := k.answers[question{method, string(req.Payload)}]; ok && !k.hasExited(a.while) {
 		c.respond(req.Stream, a.response)
 		if method == wire.MethodProbe {

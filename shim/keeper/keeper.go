@@ -45,7 +45,7 @@ type keeper struct {
 	expected    int // connections that start commands have announced
 	expiry      *time.Timer
 	busy        int       // orders and releases in progress
-	dismissedAt time.Time // when Shutdown found no task, if none has come since
+	dismissedAt time.Time // zero unless Shutdown found no task, and none has come since
 	terminating bool
 	leaving     bool
 }

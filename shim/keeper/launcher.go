@@ -108,6 +108,19 @@ func (l *launcher) failed() error {
 	return errors.New(reason)
 }
 
+// startFailed reports whether the last connect started a server that has ended by its own fault.
+func (l *launcher) startFailed() bool {
+	if l.started == nil {
+		return false
+	}
+	select {
+	case <-l.started.Done:
+		return l.started.Exit.Status.Signal() != unix.SIGKILL
+	default:
+		return false
+	}
+}
+
 // awaitDeparture gives a dying server time to go. Until it has, it holds the
 // lock, and a thousand keepers that tried for that would starve it.
 func (l *launcher) awaitDeparture() {

@@ -27,20 +27,25 @@ func (k *keeper) terminate() {
 }
 
 // shutdown speaks for one connection. On another, a starting containerd may be
-// between Connect and Pids, and would keep a task whose shim left just then. The
-// wait for those is bounded, since containerd leaks one that it failed to load.
+// between Connect and Pids, and would keep a task whose shim left just then.
 // The caller holds mu.
 func (k *keeper) shutdown(c *client) {
 	k.part(c)
 	if !k.hasTasks() {
-		k.dismissedAt = time.Now()
-		time.AfterFunc(clientWait, func() {
-			k.mu.Lock()
-			defer k.mu.Unlock()
-			k.leaveIfDone()
-		})
+		k.dismiss()
 	}
 	k.leaveIfDone()
+}
+
+// dismiss bounds the wait for the open connections, since containerd leaks one
+// whose task it fails to load. The caller holds mu.
+func (k *keeper) dismiss() {
+	k.dismissedAt = time.Now()
+	time.AfterFunc(clientWait, func() {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.leaveIfDone()
+	})
 }
 
 // hasTasks goes by the answers, which the server leaves for every task that exists.

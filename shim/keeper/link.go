@@ -20,6 +20,8 @@ const (
 	// giveUpAfter is the number of failed starts after which a keeper with
 	// nothing to lose tells its callers.
 	giveUpAfter = 8
+	// giveUpAfterKills is the same for servers that may only have been killed.
+	giveUpAfterKills = 4 * giveUpAfter
 )
 
 // link is a connection to one server.
@@ -35,6 +37,7 @@ type link struct {
 func (k *keeper) keepLinked(l *launcher) {
 	failures, retry := 0, minRetry
 	for {
+		limit := giveUpAfter
 		conn, err := l.connect()
 		if err == nil {
 			if k.converse(conn, &link{launcher: l}) {
@@ -42,10 +45,12 @@ func (k *keeper) keepLinked(l *launcher) {
 				failures, retry = 0, minRetry
 				continue
 			}
-			err = l.failed()
+			if err = l.failed(); !l.startFailed() {
+				limit = giveUpAfterKills
+			}
 		}
 		if !errors.Is(err, rendezvous.ErrClaimed) {
-			if failures++; failures%giveUpAfter == 0 {
+			if failures++; failures%limit == 0 {
 				k.serverUnavailable(err)
 			}
 		}
@@ -131,7 +136,7 @@ func (k *keeper) serverUnavailable(cause error) {
 		return
 	}
 	for id := range k.calls {
-		k.finishCall(id, frames.Unavailable(message))
+		k.finishCall(id, frames.Failure(frames.Unavailable, message))
 	}
 	k.leaveIfDone()
 }

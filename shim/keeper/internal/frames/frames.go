@@ -90,9 +90,17 @@ func AppendResponse(b []byte, stream uint32, response []byte) []byte {
 	return append(append(b, typeResponse, 0), response...)
 }
 
-// Unavailable encodes a response with gRPC's error code of that name.
-func Unavailable(message string) []byte {
-	const codeUnavailable = 14
-	status := wire.AppendBytes(wire.AppendInt(nil, statusCode, codeUnavailable), statusMessage, message)
+// A Code is one of gRPC's error codes.
+type Code uint64
+
+// The errors that a keeper gives by itself.
+const (
+	NotFound    Code = 5
+	Unavailable Code = 14
+)
+
+// Failure encodes a response with an error.
+func Failure(code Code, message string) []byte {
+	status := wire.AppendBytes(wire.AppendInt(nil, statusCode, uint64(code)), statusMessage, message)
 	return wire.AppendBytes(nil, responseStatus, status)
 }

@@ -32,7 +32,11 @@ func TestTalksToTheRealClient(t *testing.T) {
 	defer client.Close()
 	r := bufio.NewReader(ours)
 
-	for response, want := range map[string]error{"": nil, string(Unavailable("no server")): status.Error(codes.Unavailable, "no server")} {
+	for response, want := range map[string]error{
+		"":                                   nil,
+		string(Failure(NotFound, "no task")): status.Error(codes.NotFound, "no task"),
+		string(Failure(Unavailable, "no server")): status.Error(codes.Unavailable, "no server"),
+	} {
 		outcome := make(chan error)
 		go func() {
 			outcome <- client.Call(t.Context(), "service", "Method", wrapperspb.String("hi"), new(wrapperspb.StringValue))
