@@ -241,16 +241,10 @@ func TestCallThatKeepsKillingTheServerFails(t *testing.T) {
 	f.Must(err)
 
 	const point = "runtime.create.after"
-	f.Must(f.Arm(point, "stop"))
-	result := make(chan error, 1)
-	go func() { result <- errorOf(container.NewTask(f.Ctx, cio.NullIO)) }()
-	for crashes := 0; haltAt(f, point, result) != 0; crashes++ {
-		require.Less(t, crashes, 100, "the call is repeated without end")
-		f.Must(f.Arm(point, "stop"))
-		f.Must(f.KillServer(f.Ctx))
-	}
+	f.Must(f.Arm(point, "crash-always"))
+	require.ErrorContains(t, errorOf(container.NewTask(f.Ctx, cio.NullIO)), "the server crashed 16 times")
+	f.Disarm(point)
 
-	require.Error(t, <-result)
 	requireNoTrace(f, "poison")
 	requireNeverCreated(f, "poison")
 	assert.Zero(t, f.Marks("ran"))

@@ -3,12 +3,13 @@
 // It does nothing unless built with the tag "failpoints". With the tag, the
 // environment variable SANDBOX_FAILPOINTS names a directory. Each point that is
 // reached appends its name to the file "trace" there. A file named after a
-// point arms it once, and its content chooses the action:
+// point arms it, and its content chooses the action:
 //
-//	crash  the process kills itself with SIGKILL
-//	stop   the process stops itself with SIGSTOP
+//	crash         the process kills itself with SIGKILL
+//	crash-always  the same, every time
+//	stop          the process stops itself with SIGSTOP
 //
-// The file is removed when the point fires.
+// Except for crash-always, the file is removed when the point fires.
 package failpoint
 
 // Around runs step between the points name+".before" and name+".after".

@@ -5,6 +5,7 @@ package failpoint
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 )
@@ -24,15 +25,18 @@ func Reach(name string) {
 	content, err := os.ReadFile(trigger)
 	action := strings.TrimSpace(string(content))
 	// An empty file is still being written. Removal picks one winner among goroutines.
-	if err != nil || action == "" || os.Remove(trigger) != nil {
+	if err != nil || action == "" || action != "crash-always" && os.Remove(trigger) != nil {
 		return
 	}
 	switch action {
-	case "crash":
+	case "crash", "crash-always":
 		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
 		select {}
 	case "stop":
-		_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
+		// Sent to the process, it could reach another thread while this one ran on.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		_ = syscall.Tgkill(os.Getpid(), syscall.Gettid(), syscall.SIGSTOP)
 	default:
 		panic("failpoint " + name + ": unknown action " + action)
 	}

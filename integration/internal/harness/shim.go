@@ -56,7 +56,7 @@ func (n *Node) DialShim(id string) (*Shim, error) {
 
 func (n *Node) failpointDir() string { return filepath.Join(n.Dir, "failpoints") }
 
-// Arm makes the server "crash" or "stop" the next time that it reaches a failpoint.
+// Arm makes the server "crash" or "stop" the next time that it reaches a failpoint, or "crash-always".
 func (n *Node) Arm(point, action string) error {
 	return os.WriteFile(filepath.Join(n.failpointDir(), point), []byte(action), 0o644)
 }
