@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"syscall"
@@ -124,6 +125,16 @@ func TestParityOOM(t *testing.T) {
 		assert.EqualValues(t, 137, f.Wait(task).Code)
 		f.Delete(task)
 		assert.Equal(t, []string{"create", "start", "oom", "exit", "delete"}, slices.Compact(eventHistory(f, "init")))
+	})
+	run("the event follows the start, however slow", func(t *testing.T, f *harness.Fixture) {
+		task := f.Create(harness.Container{ID: "early", Steps: "alloc 256", Spec: limit}, nil)
+		f.Must(f.WrapRuntime(`[ "$verb" = start ] && { "$runtime" "$@" || exit; ` + awaitShared("return") + `; exit; }`))
+		started := inBackground(func() error { return task.Start(f.Ctx) })
+		awaitReaped(f, int(task.Pid()))
+		beginWait(f, task).requirePending()
+		f.Must(errors.Join(f.Trigger("return"), started(), f.WrapRuntime("")))
+		requireExit(f, task, 137)
+		assert.Equal(t, []string{"create", "start", "oom", "exit", "delete"}, slices.Compact(eventHistory(f, "early")))
 	})
 	run("it is watched from Create", func(t *testing.T, f *harness.Fixture) {
 		task := f.Create(harness.Container{ID: "created", Steps: "pause", Spec: limit}, nil)

@@ -4,6 +4,8 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/api/events"
+
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
 // After a memory event the count of kills is read this many times, at this
@@ -29,6 +31,13 @@ func (t *task) watchMemory() {
 		stop()
 	case t.init.exited == nil:
 		t.log.WithError(err).Warn("OOM kills will be reported only when a process exits")
+	}
+}
+
+// catchUpOnOOM looks for kills at a time when they could not be reported.
+func (t *task) catchUpOnOOM() {
+	if t.checkOOM() {
+		t.investigateOOM()
 	}
 }
 
@@ -59,7 +68,8 @@ func (t *task) checkOOM() (open bool) {
 	// an earlier check saw are judged.
 	survived := !v.owner.InitIdentity.Doomed()
 	_ = t.pod.commit("oom", func(ch *change) error {
-		if t.Init.Status.Ended() {
+		// An OOM kill is told after the start, which checks again.
+		if t.Init.Status.Ended() || t.Init.Status == state.Starting {
 			return nil
 		}
 		if exited := t.init.exited; exited != nil {

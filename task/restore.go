@@ -150,8 +150,6 @@ func (t *task) resume() {
 		t.forgetIfDisowned()
 	case v.now.Status != state.Creating && v.now.Status != state.Deleted:
 		t.watchMemory()
-		if v.owner.OwnCgroup && t.checkOOM() {
-			t.investigateOOM()
-		}
+		t.catchUpOnOOM()
 	}
 }

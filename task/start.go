@@ -24,6 +24,9 @@ func (p *pod) start(c *call, _ *taskapi.StartRequest) (proto.Message, error) {
 	}
 	t, v := pr.task, pr.view()
 	pid := v.now.Pid
+	if pr.isInit() {
+		defer t.catchUpOnOOM()
+	}
 
 	var result *wire.Result
 	switch {
