@@ -65,6 +65,8 @@ func (d Dir) Log() string { return string(d) + "/log" }
 
 func (d Dir) pidLink() string { return string(d) + "/pid" }
 
+func (d Dir) nextPidLink() string { return d.pidLink() + ".new" }
+
 // socketIn names the socket through its open directory, since a socket's path
 // may be only 107 bytes long.
 func socketIn(dir *os.File) string {
@@ -109,10 +111,14 @@ func (d Dir) Claim() (lock, listener *os.File, err error) {
 	return lock, listener, nil
 }
 
-// Announce names the server's process for Kill.
+// Announce names the server's process for Kill. It leaves no moment without a
+// pid, which would say that the server has left.
 func (d Dir) Announce(pid int) error {
-	_ = os.Remove(d.pidLink())
-	return os.Symlink(strconv.Itoa(pid), d.pidLink())
+	_ = os.Remove(d.nextPidLink())
+	if err := os.Symlink(strconv.Itoa(pid), d.nextPidLink()); err != nil {
+		return err
+	}
+	return os.Rename(d.nextPidLink(), d.pidLink())
 }
 
 // Pid returns the pid that was last announced.
@@ -145,6 +151,7 @@ func (d Dir) Kill(pid int) error {
 func (d Dir) Vacate() {
 	_ = os.Remove(string(d) + "/socket")
 	_ = os.Remove(d.pidLink())
+	_ = os.Remove(d.nextPidLink())
 	if log, err := os.Stat(d.Log()); err == nil && log.Size() == 0 {
 		_ = os.Remove(d.Log())
 	}
