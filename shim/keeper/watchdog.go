@@ -19,6 +19,8 @@ const (
 	// busyBeats is for any other. Killing a server that is only short of CPU would
 	// make every keeper start again, and the next server shorter of it.
 	busyBeats = 17 * asleepBeats
+	// lastWord is the time to read what a server sent just before it fell asleep.
+	lastWord = 20 * time.Millisecond
 )
 
 // watchdog is the state of a link's heartbeat.
@@ -66,7 +68,7 @@ func (k *keeper) beat(l *link) {
 	}
 	k.watch(l)
 	if l.silent++; l.silent == stoppedBeats || l.silent%asleepBeats == 0 {
-		go l.launcher.killIfHung(l.pid, l.silent)
+		go k.killIfHung(l, l.pid, l.silent)
 	}
 	if !l.pinging && l.pid != 0 {
 		l.pinging, l.pingedAfter = true, k.lastCall
@@ -92,9 +94,9 @@ func (k *keeper) awaitsServer() bool {
 
 // killIfHung judges a server that has been silent for some beats. The pid is zero
 // if it has never spoken.
-func (l *launcher) killIfHung(pid, beats int) {
+func (k *keeper) killIfHung(l *link, pid, beats int) {
 	if pid == 0 {
-		pid, _ = l.dir.Pid()
+		pid, _ = l.launcher.dir.Pid()
 	}
 	states := threadStates(pid)
 	switch {
@@ -104,7 +106,14 @@ func (l *launcher) killIfHung(pid, beats int) {
 	default:
 		return
 	}
-	if err := l.dir.Kill(pid); err == nil {
+	time.Sleep(lastWord)
+	k.mu.Lock()
+	spoke := l.silent < beats
+	k.mu.Unlock()
+	if spoke {
+		return
+	}
+	if err := l.launcher.dir.Kill(pid); err == nil {
 		logf("killed the server (pid %d), which did not respond", pid)
 	} else if beats == busyBeats {
 		logf("the server does not respond, and cannot be replaced: %v", err)
