@@ -97,7 +97,7 @@ func CgroupAt(path string) (Cgroup, error) {
 // systemd removes an empty cgroup of its own.
 func RemoveCgroup(cgroupsPath string) {
 	// The runtime's half-made init ends when it finds the runtime gone.
-	const patience, interval = 500 * time.Millisecond, 10 * time.Millisecond
+	const patience, interval = 2 * time.Second, 10 * time.Millisecond
 	if cgroupsPath = filepath.Clean(cgroupsPath); !filepath.IsAbs(cgroupsPath) || cgroupsPath == "/" {
 		return
 	}

@@ -20,9 +20,9 @@ const (
 	execWait = 5 * time.Second
 	// settleWait is how long a read waits for an exit that is being recorded.
 	settleWait = 500 * time.Millisecond
-	// Wait's answer is held for a reader this long at most, and this long without progress.
+	// An answer is held for a reader this long at most, and this long without progress.
 	flushWait  = 2 * time.Second
-	flushStall = 250 * time.Millisecond
+	flushStall = time.Second
 )
 
 // noteExit attaches an exit to its process. It returns nil if there is nothing to settle.

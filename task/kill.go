@@ -15,12 +15,8 @@ import (
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-const (
-	// killTurnWait is how long a signal waits behind a call that may be stuck.
-	killTurnWait = time.Second
-	// readerWait is how long the Kill before a Delete waits for a reader to begin.
-	readerWait = time.Second
-)
+// killTurnWait is how long a signal waits behind a call that may be stuck.
+const killTurnWait = time.Second
 
 // errFinished has the text that callers look for.
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
@@ -61,7 +57,7 @@ func (p *pod) kill(c *call, r *taskapi.KillRequest) (proto.Message, error) {
 // client opens FIFOs in the background, and a Delete WithProcessKill gives up those
 // that are not open after its Kill. CRI does both at once for an exit that it missed.
 func (v view) awaitReaders(ctx context.Context) {
-	flush := &wire.Flush{Process: v.now.Name, Stall: readerWait, Limit: flushWait, ExpectReaders: true}
+	flush := &wire.Flush{Process: v.now.Name, Stall: flushStall, Limit: flushWait, ExpectReaders: true}
 	_, _ = v.task.pod.keeper.Order(flush).Await(ctx)
 }
 

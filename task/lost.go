@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -74,17 +75,21 @@ type lostInit struct {
 
 // conclude sets init's exit, once the runtime has had the chance to thaw it.
 func (l *lostInit) conclude(s *state.Task) {
+	dead := true
 	if l.handle != nil {
 		defer l.handle.Close()
-		l.handle.Ends(deathWait)
+		dead = l.handle.Ends(deathWait)
 		if status, known := l.handle.Status(); known {
 			l.ending.SetStatus(status)
 		} else if l.killed {
 			l.ending.SetStatus(unix.WaitStatus(unix.SIGKILL))
 		}
 	}
-	// A keeper that is alive after all has seen the exit.
-	if !readJournal(s) {
-		s.Init.Exit = l.ending
+	// A keeper that is alive after all sees the exit, if it gets to run.
+	for deadline := time.Now().Add(journalWait); !readJournal(s); {
+		if !dead || time.Now().After(deadline) || s.Keeper.Ends(10*time.Millisecond) {
+			s.Init.Exit = l.ending
+			return
+		}
 	}
 }

@@ -37,6 +37,8 @@ const (
 	afterRuntime = time.Second
 	// deathWait is how long a killed init may take to die.
 	deathWait = 300 * time.Millisecond
+	// journalWait is how long a live keeper may take to note that death.
+	journalWait = 500 * time.Millisecond
 )
 
 // Salvage cleans up the task whose bundle is the working directory, without its
