@@ -79,6 +79,7 @@ func TestTaskThatNeverStarts(t *testing.T) {
 	// Only the Go client refuses to delete a created task.
 	deleted := f.Create(harness.Container{ID: "deleted", Steps: "mark ran"}, nil)
 	waiting := beginWait(f, deleted)
+	waiting.requirePending()
 	response, err := f.Client.TaskService().Delete(f.Ctx, &tasks.DeleteTaskRequest{ContainerID: "deleted"})
 	f.Must(err)
 	exit := harness.NewExit(response.ExitStatus, response.ExitedAt.AsTime())

@@ -218,19 +218,16 @@ func TestServerCrashAtEachFailpointOfAnUpgrade(t *testing.T) {
 	requireExit(f, task, 42)
 }
 
-// haltAt waits until the server stops at an armed failpoint, and returns its
-// pid, or 0 if a call has its result without the server having got there.
-func haltAt(f *harness.Fixture, point string, result <-chan error) (server int) {
+// haltAt waits until a server stops at an armed failpoint. It reports false if the
+// server was replaced first, or a call has its result without it having got there.
+func haltAt(f *harness.Fixture, server int, point string, result <-chan error) (halted bool) {
 	f.T.Helper()
 	f.Eventually("the server stops at "+point, func() bool {
-		for _, p := range f.Servers() {
-			if p.State == 'T' {
-				server = p.Pid
-			}
-		}
-		return server != 0 || len(result) > 0 && f.Disarm(point)
+		p, _ := f.Process(server)
+		halted = p.State == 'T'
+		return halted || !f.Alive(server) || len(result) > 0 && f.Disarm(point)
 	})
-	return server
+	return halted
 }
 
 func TestCallThatKeepsKillingTheServerFails(t *testing.T) {
@@ -267,6 +264,7 @@ func TestKeeperKilledAtEachFailpoint(t *testing.T) {
 		t.Run(point, func(t *testing.T) {
 			f, id := f.For(t), fmt.Sprint("lost-", i)
 			awaitIdle(f)
+			server := serverPid(f)
 			f.Must(f.Arm(point, "stop"))
 			var told harness.Exit
 			result := make(chan error, 1)
@@ -276,7 +274,7 @@ func TestKeeperKilledAtEachFailpoint(t *testing.T) {
 				result <- err
 			}()
 			// Without a keeper, the task has outrun the point, and there is nothing to kill.
-			if server := haltAt(f, point, result); server != 0 {
+			if haltAt(f, server, point, result) {
 				if keeper, err := f.KeeperPid(id); err == nil && f.Signal(keeper, syscall.SIGKILL) == nil {
 					f.Must(f.AwaitEnd(f.Ctx, keeper))
 				}

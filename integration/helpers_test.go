@@ -61,10 +61,17 @@ func forEachStop(t *testing.T, test func(t *testing.T, f *harness.Fixture, stop 
 func requireExit(f *harness.Fixture, task containerd.Task, code uint32) harness.Exit {
 	f.T.Helper()
 	exit := requireStopped(f, task, code)
-	records, err := f.Records(task.ID())
-	f.Must(err)
-	require.NotEmpty(f.T, records)
-	requireRecorded(f, records[len(records)-1], task, exit)
+	var latest ledger.Record
+	// Only a stalled disk lets the exit be told first.
+	f.Eventually("the stalled write ends", func() bool {
+		records, err := f.Records(task.ID())
+		f.Must(err)
+		require.NotEmpty(f.T, records)
+		latest = records[len(records)-1]
+		log, _ := os.ReadFile(f.ContainerdLog())
+		return latest.Ended() || !strings.Contains(string(log)+f.ServerLog(), "the disk has stalled")
+	})
+	requireRecorded(f, latest, task, exit)
 	requireExitEvent(f, task.ID(), "", task.Pid(), exit)
 	require.Equal(f.T, exit, f.Delete(task), "Delete")
 	return exit

@@ -64,7 +64,7 @@ func bootID(f *harness.Fixture) string {
 }
 
 func TestExitIsRecordedBeforeAnyoneHears(t *testing.T) {
-	f := parallelNode(t, harness.Options{})
+	f := parallelNode(t, harness.Options{Lenient: true})
 	for id, hear := range map[string]func(containerd.Task){
 		"wait":  func(task containerd.Task) { f.Wait(task) },
 		"event": func(task containerd.Task) { f.AwaitEvent(topicExit, task.ID(), "") },

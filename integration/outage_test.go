@@ -106,9 +106,12 @@ func TestEventsOutlastALongOutage(t *testing.T) {
 	task := f.Run(harness.Container{ID: "patient", Steps: "await init exit 42"}, nil)
 	first, second := f.Exec(task, "first", "await first exit 1", nil), f.Exec(task, "second", "await second exit 2", nil)
 	f.AwaitEvent(topicExecStarted, "patient", "second")
+	shim := f.Shim("patient")
 
 	f.Down(syscall.SIGTERM)
 	endNow(f, "second", second)
+	f.Must(errorOf(shim.Wait(f.Ctx, &taskapi.WaitRequest{ID: "patient", ExecID: "second"})))
+	f.Must(shim.Close())
 	endNow(f, "first", first)
 	ended := endNow(f, "init", task)
 	time.Sleep(outage)
@@ -129,6 +132,7 @@ func TestPendingEventsGoBeforeDeleteReturns(t *testing.T) {
 	endNow(f, "go", task)
 	f.Up()
 
+	f.Wait(task)
 	f.Delete(task)
 	assert.Equal(t, []string{"create", "start", "exit", "delete"}, story(harness.Distinct(eventsOf(f, "hasty"))))
 }

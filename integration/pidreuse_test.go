@@ -57,6 +57,9 @@ func TestNoSignalReachesAPidsNextOwner(t *testing.T) {
 	require.ErrorIs(t, killed(), errdefs.ErrNotFound)
 
 	endNow(f, "go", task)
+	// A busy server could start a thread that took the pid.
+	f.AwaitEvent(topicExit, "gone", "")
+	awaitIdle(f)
 	second := newBystander(f, int(task.Pid()))
 	crashServer(f)
 	f.Restart(syscall.SIGKILL)

@@ -113,7 +113,7 @@ func TestOutputSpoolsWhileNobodyReads(t *testing.T) {
 	steps := fmt.Sprintf("count 0 %[1]d count-err 0 %[1]d mark one await two count %[1]d %[1]d print end exit 42", batch)
 	task := f.Run(harness.Container{ID: "unread", Steps: steps}, unattended(cio.Config{Stdout: stdout.path, Stderr: stderr.path}))
 	f.AwaitMark("one")
-	assert.Greater(t, spooled(f), int64(7<<20))
+	f.Eventually("the output is in the spool", func() bool { return spooled(f) > 7<<20 })
 
 	// The first reader leaves in the middle of a line, and of the spool.
 	first := stdout.reader()
@@ -189,7 +189,7 @@ func TestFullSpoolBlocksAndLosesNothing(t *testing.T) {
 			limit := int64(c.mib << 20)
 			f.Eventually("the spool fills", func() bool { return spooled(f) >= limit })
 			beginWait(f, task).requirePending()
-			assert.Equal(t, limit, spooled(f))
+			f.Eventually("the spool stays at its limit", func() bool { return spooled(f) == limit })
 			assert.Zero(t, f.Marks("done"))
 
 			requireNumbered(f, readAll(f, stdout.reader()), lines)

@@ -93,6 +93,9 @@ func TestUpgradeToABrokenBinaryIsRefused(t *testing.T) {
 		"fails":   {script("echo cannot find my socks >&2; exit 3"), "cannot find my socks"},
 		"is gone": {os.Remove, "no such file"},
 		"is no program": {func(path string) error {
+			// A child forked meanwhile would hold the file open, which gives another error.
+			syscall.ForkLock.RLock()
+			defer syscall.ForkLock.RUnlock()
 			return errors.Join(os.Remove(path), os.WriteFile(path, []byte("half a download"), 0o755))
 		}, "exec format error"},
 		"fails only as a server": {

@@ -109,11 +109,7 @@ func (s *Service) allPods() []*pod {
 func (s *Service) Status(ctx context.Context) control.Status {
 	pods := s.allPods()
 	s.mu.Lock()
-	status := control.Status{
-		Keepers:           []control.Keeper{},
-		UndeliveredEvents: s.outbox.Len(),
-		Ledgers:           slices.Sorted(maps.Keys(s.ledgers)),
-	}
+	status := control.Status{Keepers: []control.Keeper{}, Ledgers: slices.Sorted(maps.Keys(s.ledgers))}
 	s.mu.Unlock()
 
 	ctx, cancel := context.WithTimeout(ctx, measureWait)
@@ -130,6 +126,8 @@ func (s *Service) Status(ctx context.Context) control.Status {
 		})
 	}
 	asking.Wait()
+	// Counted last, when a commit that was under way has queued its events.
+	status.UndeliveredEvents = s.outbox.Len()
 	slices.SortFunc(status.Keepers, func(a, b control.Keeper) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Group, b.Group))
 	})

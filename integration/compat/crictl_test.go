@@ -185,6 +185,9 @@ func (n criNode) logged(c criContainer, stream string) string {
 	n.Must(err)
 	var text strings.Builder
 	for line := range strings.Lines(string(content)) {
+		if !strings.HasSuffix(line, "\n") {
+			break // CRI is still writing it
+		}
 		fields := strings.SplitN(line, " ", 4) // time, stream, F or P, text
 		if len(fields) != 4 {
 			require.Failf(n.T, "malformed log line", "%q", line)
