@@ -284,7 +284,7 @@ func TestParityErrorsThatCallersRead(t *testing.T) {
 	// Docker derives 127 and 126 from these words, which are runc's or crun's.
 	for id, tc := range map[string]struct{ program, want string }{
 		"not-found":      {"absent", "executable file (`absent` )?not found"},
-		"not-executable": {"/proc/version", "(?i)permission denied|not permitted"},
+		"not-executable": {"/proc/version", "permission denied|exists but it is not executable"},
 	} {
 		err := refusal(f, harness.Container{ID: id, Spec: []oci.SpecOpts{oci.WithProcessArgs(tc.program)}}, cio.NullIO)
 		require.ErrorContains(t, err, "OCI runtime create failed: ")
