@@ -92,33 +92,22 @@ func (l *launcher) served(pid int) {
 	}
 }
 
-// failed describes why a server closed the connection without taking the pod on.
-func (l *launcher) failed() error {
+// failed describes why a server closed the connection without taking the pod on,
+// and reports whether it is known to have ended by its own fault.
+func (l *launcher) failed() (ownFault bool, _ error) {
 	reason := "it closed the connection"
 	if l.started != nil {
 		select {
 		case <-l.started.Done:
 			reason = fmt.Sprintf("%s ended with wait status %#x", l.argv[0], int(l.started.Exit.Status))
+			ownFault = l.started.Exit.Status.Signal() != unix.SIGKILL
 		case <-time.After(minRetry):
 		}
 	}
 	if log, _ := readTail(l.dir.Log(), 512); len(log) > 0 {
 		reason += "; its log ends: " + string(bytes.TrimSpace(log))
 	}
-	return errors.New(reason)
-}
-
-// startFailed reports whether the last connect started a server that has ended by its own fault.
-func (l *launcher) startFailed() bool {
-	if l.started == nil {
-		return false
-	}
-	select {
-	case <-l.started.Done:
-		return l.started.Exit.Status.Signal() != unix.SIGKILL
-	default:
-		return false
-	}
+	return ownFault, errors.New(reason)
 }
 
 // awaitDeparture gives a dying server time to go. Until it has, it holds the

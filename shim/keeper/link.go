@@ -45,7 +45,8 @@ func (k *keeper) keepLinked(l *launcher) {
 				failures, retry = 0, minRetry
 				continue
 			}
-			if err = l.failed(); !l.startFailed() {
+			var ownFault bool
+			if ownFault, err = l.failed(); !ownFault {
 				limit = giveUpAfterKills
 			}
 		}
