@@ -68,8 +68,7 @@ func requireExit(f *harness.Fixture, task containerd.Task, code uint32) harness.
 		f.Must(err)
 		require.NotEmpty(f.T, records)
 		latest = records[len(records)-1]
-		log, _ := os.ReadFile(f.ContainerdLog())
-		return latest.Ended() || !strings.Contains(string(log)+f.ServerLog(), "the disk has stalled")
+		return latest.Ended() || !strings.Contains(f.Logs(), "the disk has stalled")
 	})
 	requireRecorded(f, latest, task, exit)
 	requireExitEvent(f, task.ID(), "", task.Pid(), exit)
@@ -315,7 +314,6 @@ func sharedFile(f *harness.Fixture, name string) string {
 func awaitLog(f *harness.Fixture, text string) {
 	f.T.Helper()
 	f.Eventually("a log says "+text, func() bool {
-		log, _ := os.ReadFile(f.ContainerdLog())
-		return strings.Contains(string(log)+f.ServerLog(), text)
+		return strings.Contains(f.Logs(), text)
 	})
 }

@@ -165,8 +165,7 @@ func reduce(e harness.Event) event {
 
 // logLines returns what the logs say of a container. Their ends, which the harness prints, are long past it.
 func logLines(a *arena, id string) string {
-	log, _ := os.ReadFile(a.ContainerdLog())
-	return strings.Join(regexp.MustCompile(`(?m)^.*\b`+id+`\b.*$`).FindAllString(string(log)+a.ServerLog(), -1), "\n")
+	return strings.Join(regexp.MustCompile(`(?m)^.*\b`+id+`\b.*$`).FindAllString(a.Logs(), -1), "\n")
 }
 
 func printFigures(a *arena, histories []*taskHistory, counts map[breach]int, leaks int, took time.Duration) {

@@ -170,6 +170,12 @@ func (n *Node) ServerLog() string {
 	return string(log)
 }
 
+// Logs returns all that containerd and the shim have logged. The shim writes to either place.
+func (n *Node) Logs() string {
+	log, _ := os.ReadFile(n.ContainerdLog())
+	return string(log) + n.ServerLog()
+}
+
 func (n *Node) serverLogs() []string {
 	return slices.DeleteFunc(n.walk(n.ServerDir(), 0), func(path string) bool { return !strings.Contains(filepath.Base(path), "log") })
 }
