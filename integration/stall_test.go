@@ -141,8 +141,8 @@ func TestLogFileResumesWhenItsDiskHasRoom(t *testing.T) {
 // sabotageRuntime makes the runtime run a script in place of one verb, for the task "victim".
 func sabotageRuntime(f *harness.Fixture, verb, script string) (repair func()) {
 	f.T.Helper()
-	f.Must(f.WrapRuntime(fmt.Sprintf(`case "$verb $* " in "%s "*" victim"*)
-echo $$ >"$shared/pid"; echo >>"$shared/sabotaged"; %s
+	f.Must(f.WrapRuntime(fmt.Sprintf(`case "$verb $* " in "%[1]s "*" victim "* | "%[1]s "*" victim-too "*)
+echo $$ >"$shared/pid"; echo >>"$shared/sabotaged"; %[2]s
 esac`, verb, script)))
 	return func() { f.Must(f.WrapRuntime("")) }
 }
