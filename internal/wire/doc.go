@@ -9,8 +9,9 @@
 //	sequence  uint32, big-endian: if not zero, the sender awaits a Result with this number
 //	kind      uint8: the type of the message
 //
-// The body is in the protocol buffers wire format. A message's fields method
-// lists its fields, numbered from one.
+// The body is in the protocol buffers wire format. The file wire.proto has the
+// number of every kind and field. No code is generated from it: a test holds it
+// to the types of this package, whose comments say what each message means.
 //
 // # Conversation
 //

@@ -9,8 +9,9 @@ import (
 
 const (
 	headerSize = 9
-	// maxBody leaves room for the largest ttrpc message, 4 MiB, with the state it changes.
-	maxBody = 16 << 20
+	// MaxBody is the largest body that a reader accepts, in every version. It leaves
+	// room for the largest ttrpc message, 4 MiB, with the state that it changes.
+	MaxBody = 16 << 20
 	// BufferSize holds all the usual frames, of this protocol and of ttrpc.
 	BufferSize = 2048
 )
@@ -49,7 +50,7 @@ func ReadFrame(r *bufio.Reader) (Frame, error) {
 		return Frame{}, err
 	}
 	size := binary.BigEndian.Uint32(header)
-	if size > maxBody {
+	if size > MaxBody {
 		return Frame{}, ErrOversized
 	}
 	f := Frame{Sequence: binary.BigEndian.Uint32(header[4:]), Message: newMessage(header[8])}
@@ -74,32 +75,34 @@ func Take(r *bufio.Reader, n int) ([]byte, error) {
 	return b, err
 }
 
-// The kinds of messages. The numbers are the protocol: append only.
+// The kinds of messages. A number is never changed or used again.
 const (
-	kindHello = iota + 1
-	kindRecord
-	kindExited
-	kindCall
-	kindSynced
-	kindAbandon
-	kindResult
-	kindPing
-	kindTerminating
-	kindWelcome
-	kindPong
-	kindCommit
-	kindRun
-	kindLaunch
-	kindInterrupt
-	kindSignal
-	kindSample
-	kindResize
-	kindCloseStdin
-	kindSeal
-	kindRelease
-	kindMeasure
-	kindControl
-	kindFlush
+	kindHello        = 1
+	kindRecord       = 2
+	kindExited       = 3
+	kindCall         = 4
+	kindSynced       = 5
+	kindAbandon      = 6
+	kindResult       = 7
+	kindPing         = 8
+	kindTerminating  = 9
+	kindWelcome      = 10
+	kindPong         = 11
+	kindCommit       = 12
+	kindRun          = 13
+	kindLaunch       = 14
+	kindInterrupt    = 15
+	kindSignal       = 16
+	kindSample       = 17
+	kindResize       = 18
+	kindCloseStdin   = 19
+	kindSeal         = 20
+	kindRelease      = 21
+	kindMeasure      = 22
+	kindControl      = 23
+	kindFlush        = 24
+	kindShuttingDown = 25
+	kindRelisten     = 26
 )
 
 func newMessage(kind uint8) Message {
@@ -152,6 +155,10 @@ func newMessage(kind uint8) Message {
 		return new(Control)
 	case kindFlush:
 		return new(Flush)
+	case kindShuttingDown:
+		return new(ShuttingDown)
+	case kindRelisten:
+		return new(Relisten)
 	default:
 		return nil
 	}

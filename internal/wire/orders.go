@@ -5,10 +5,12 @@ import "time"
 // Welcome tells a keeper that the server has restored its pod.
 type Welcome struct {
 	Pid uint32
+	// Rules replace the keeper's, unless there are none. Since version 2.
+	Rules []MethodRule
 }
 
 func (*Welcome) kind() uint8     { return kindWelcome }
-func (m *Welcome) fields() []any { return []any{&m.Pid} }
+func (m *Welcome) fields() []any { return []any{1: &m.Pid, 2: list[MethodRule, *MethodRule]{&m.Rules}} }
 
 // Pong answers Ping.
 type Pong struct{}
@@ -27,7 +29,7 @@ type Commit struct {
 
 func (*Commit) kind() uint8 { return kindCommit }
 func (m *Commit) fields() []any {
-	return []any{list[Record, *Record]{&m.Records}, list[Answer, *Answer]{&m.Answers}, &m.Settled, &m.Call, &m.Response}
+	return []any{1: list[Record, *Record]{&m.Records}, 2: list[Answer, *Answer]{&m.Answers}, 3: &m.Settled, 4: &m.Call, 5: &m.Response}
 }
 
 // Answer is a response that the keeper gives without asking the server.
@@ -38,7 +40,9 @@ type Answer struct {
 	While    string // if set, the answer holds until this process exits
 }
 
-func (m *Answer) fields() []any { return []any{&m.Method, &m.Payload, &m.Response, &m.While} }
+func (m *Answer) fields() []any {
+	return []any{1: &m.Method, 2: &m.Payload, 3: &m.Response, 4: &m.While}
+}
 
 // Run runs a command as the keeper's child, and answers when it has exited.
 //
@@ -57,7 +61,7 @@ type Run struct {
 
 func (*Run) kind() uint8 { return kindRun }
 func (m *Run) fields() []any {
-	return []any{&m.Call, &m.Step, &m.Path, &m.Args, &m.Dir, &m.LogFile, &m.Timeout}
+	return []any{1: &m.Call, 2: &m.Step, 3: &m.Path, 4: &m.Args, 5: &m.Dir, 6: &m.LogFile, 7: &m.Timeout}
 }
 
 // Launch runs a command that leaves a process behind, and adopts that process.
@@ -72,7 +76,7 @@ type Launch struct {
 
 func (*Launch) kind() uint8 { return kindLaunch }
 func (m *Launch) fields() []any {
-	return []any{&m.Run, &m.Process, &m.PidFile, &m.Journal, &m.Stdio}
+	return []any{1: &m.Run, 2: &m.Process, 3: &m.PidFile, 4: &m.Journal, 5: &m.Stdio}
 }
 
 // Stdio says where a launched process reads and writes. An empty path is /dev/null.
@@ -87,7 +91,17 @@ type Stdio struct {
 }
 
 func (m *Stdio) fields() []any {
-	return []any{&m.Stdin, &m.Stdout, &m.Stderr, &m.ConsoleSocket, &m.UID, &m.GID, &m.SpoolDir, &m.SpoolLimit, &m.Logger}
+	return []any{
+		1: &m.Stdin,
+		2: &m.Stdout,
+		3: &m.Stderr,
+		4: &m.ConsoleSocket,
+		5: &m.UID,
+		6: &m.GID,
+		7: &m.SpoolDir,
+		8: &m.SpoolLimit,
+		9: &m.Logger,
+	}
 }
 
 // Logger is a program that the keeper starts as the reader of the output FIFOs.
@@ -97,7 +111,7 @@ type Logger struct {
 	MustSignal bool // closing the ready descriptor is not enough: it must write a byte
 }
 
-func (m *Logger) fields() []any { return []any{&m.Path, &m.Args, &m.Env, &m.MustSignal} }
+func (m *Logger) fields() []any { return []any{1: &m.Path, 2: &m.Args, 3: &m.Env, 4: &m.MustSignal} }
 
 // Interrupt kills the commands that are running for a call.
 type Interrupt struct {
@@ -105,7 +119,7 @@ type Interrupt struct {
 }
 
 func (*Interrupt) kind() uint8     { return kindInterrupt }
-func (m *Interrupt) fields() []any { return []any{&m.Call} }
+func (m *Interrupt) fields() []any { return []any{1: &m.Call} }
 
 // Signal signals a launched process, unless it has exited.
 type Signal struct {
@@ -116,7 +130,7 @@ type Signal struct {
 }
 
 func (*Signal) kind() uint8     { return kindSignal }
-func (m *Signal) fields() []any { return []any{&m.Call, &m.Step, &m.Process, &m.Signal} }
+func (m *Signal) fields() []any { return []any{1: &m.Call, 2: &m.Step, 3: &m.Process, 4: &m.Signal} }
 
 // Sample names files to read at the moment that a process exits.
 type Sample struct {
@@ -125,7 +139,7 @@ type Sample struct {
 }
 
 func (*Sample) kind() uint8     { return kindSample }
-func (m *Sample) fields() []any { return []any{&m.Process, &m.Files} }
+func (m *Sample) fields() []any { return []any{1: &m.Process, 2: &m.Files} }
 
 // Resize sets the size of a process's terminal, if it has one.
 type Resize struct {
@@ -134,7 +148,7 @@ type Resize struct {
 }
 
 func (*Resize) kind() uint8     { return kindResize }
-func (m *Resize) fields() []any { return []any{&m.Process, &m.Width, &m.Height} }
+func (m *Resize) fields() []any { return []any{1: &m.Process, 2: &m.Width, 3: &m.Height} }
 
 // CloseStdin lets a process's input end when its client's does.
 type CloseStdin struct {
@@ -142,7 +156,7 @@ type CloseStdin struct {
 }
 
 func (*CloseStdin) kind() uint8     { return kindCloseStdin }
-func (m *CloseStdin) fields() []any { return []any{&m.Process} }
+func (m *CloseStdin) fields() []any { return []any{1: &m.Process} }
 
 // Seal ends a process's output after what has been written so far, although
 // others may still hold it open.
@@ -151,7 +165,7 @@ type Seal struct {
 }
 
 func (*Seal) kind() uint8     { return kindSeal }
-func (m *Seal) fields() []any { return []any{&m.Process} }
+func (m *Seal) fields() []any { return []any{1: &m.Process} }
 
 // Release kills a process if need be, and forgets it. It answers when the output
 // has reached its reader, or the reader is gone or stalled.
@@ -160,7 +174,7 @@ type Release struct {
 }
 
 func (*Release) kind() uint8     { return kindRelease }
-func (m *Release) fields() []any { return []any{&m.Process} }
+func (m *Release) fields() []any { return []any{1: &m.Process} }
 
 // Measure asks how much output is spooled.
 type Measure struct{}
@@ -177,5 +191,23 @@ type Flush struct {
 	ExpectReaders bool
 }
 
-func (*Flush) kind() uint8     { return kindFlush }
-func (m *Flush) fields() []any { return []any{&m.Process, &m.Stall, &m.Limit, &m.ExpectReaders} }
+func (*Flush) kind() uint8 { return kindFlush }
+func (m *Flush) fields() []any {
+	return []any{1: &m.Process, 2: &m.Stall, 3: &m.Limit, 4: &m.ExpectReaders}
+}
+
+// ShuttingDown tells a keeper that the server itself has just got SIGTERM. A
+// keeper that gets one at about the same time concludes that the machine is
+// shutting down. Since version 2.
+type ShuttingDown struct{}
+
+func (*ShuttingDown) kind() uint8   { return kindShuttingDown }
+func (*ShuttingDown) fields() []any { return nil }
+
+// Relisten makes the keeper create its socket file again, and the directory, if
+// they are gone. It fails if another live process listens at that path. The
+// keeper does the same at every Welcome. Since version 2.
+type Relisten struct{}
+
+func (*Relisten) kind() uint8   { return kindRelisten }
+func (*Relisten) fields() []any { return nil }

@@ -68,8 +68,9 @@ func AppendBytes[T string | []byte](b []byte, number uint64, v T) []byte {
 	return append(binary.AppendUvarint(b, uint64(len(v))), v...)
 }
 
-// composite lists pointers to its fields. That replaces reflection and
-// generated code, either of which would cost every keeper memory.
+// composite lists pointers to its fields, each at the index that is its number
+// in wire.proto. That replaces reflection and generated code, either of which
+// would cost every keeper memory.
 type composite interface{ fields() []any }
 
 // repeated is a list of composites.
@@ -93,8 +94,9 @@ func (l list[T, P]) grow() composite {
 
 func appendFields(b []byte, c composite) []byte {
 	for i, field := range c.fields() {
-		number := uint64(i + 1)
+		number := uint64(i)
 		switch v := field.(type) {
+		case nil: // no field has this number
 		case *bool:
 			if *v {
 				b = AppendInt(b, number, 1)
@@ -149,10 +151,10 @@ func parseFields(b []byte, c composite) error {
 			return err
 		}
 		b = rest
-		if f.Number > uint64(len(fields)) {
+		if f.Number >= uint64(len(fields)) {
 			continue
 		}
-		switch v := fields[f.Number-1].(type) {
+		switch v := fields[f.Number].(type) {
 		case *bool:
 			*v = f.Int != 0
 		case *uint32:

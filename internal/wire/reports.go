@@ -3,7 +3,7 @@ package wire
 import "time"
 
 // Version is the protocol version that this build's keeper speaks.
-const Version = 1
+const Version = 2
 
 // The ttrpc service that the keeper answers itself.
 const (
@@ -16,10 +16,6 @@ const (
 // argument to a line. Among the keeper's own arguments it would make the two
 // look alike to pgrep and pkill.
 const ServerEnv = "SANDBOX_SHIM_SERVER"
-
-// MethodProbe stands for the Pids call with which a starting containerd decides
-// whether to keep a task: one that follows only Connect on its connection.
-const MethodProbe = "Probe"
 
 // Hello opens a keeper's connection.
 type Hello struct {
@@ -34,7 +30,7 @@ type Hello struct {
 
 func (*Hello) kind() uint8 { return kindHello }
 func (m *Hello) fields() []any {
-	return []any{&m.Protocol, &m.Version, &m.Namespace, &m.Group, &m.Socket, &m.Env, &m.Debug}
+	return []any{1: &m.Protocol, 2: &m.Version, 3: &m.Namespace, 4: &m.Group, 5: &m.Socket, 6: &m.Env, 7: &m.Debug}
 }
 
 // Record is a piece of the server's state. The keeper does not look inside.
@@ -44,7 +40,7 @@ type Record struct {
 }
 
 func (*Record) kind() uint8     { return kindRecord }
-func (m *Record) fields() []any { return []any{&m.Key, &m.Value} }
+func (m *Record) fields() []any { return []any{1: &m.Key, 2: &m.Value} }
 
 // Exited reports the end of a launched process.
 type Exited struct {
@@ -59,7 +55,7 @@ type Exited struct {
 
 func (*Exited) kind() uint8 { return kindExited }
 func (m *Exited) fields() []any {
-	return []any{&m.Process, &m.Pid, &m.WaitStatus, &m.UnixNano, &m.CPUTime, &m.MaxRSS, &m.Samples}
+	return []any{1: &m.Process, 2: &m.Pid, 3: &m.WaitStatus, 4: &m.UnixNano, 5: &m.CPUTime, 6: &m.MaxRSS, 7: &m.Samples}
 }
 
 // Call is a ttrpc request from containerd. It is sent to one server after
@@ -76,7 +72,7 @@ type Call struct {
 
 func (*Call) kind() uint8 { return kindCall }
 func (m *Call) fields() []any {
-	return []any{&m.ID, &m.Service, &m.Method, &m.Payload, &m.Timeout, &m.Crashes, &m.Abandoned}
+	return []any{1: &m.ID, 2: &m.Service, 3: &m.Method, 4: &m.Payload, 5: &m.Timeout, 6: &m.Crashes, 7: &m.Abandoned}
 }
 
 // Synced ends the keeper's account of its state.
@@ -91,19 +87,19 @@ type Abandon struct {
 }
 
 func (*Abandon) kind() uint8     { return kindAbandon }
-func (m *Abandon) fields() []any { return []any{&m.Call} }
+func (m *Abandon) fields() []any { return []any{1: &m.Call} }
 
 // Fault classifies why an order failed.
 type Fault uint32
 
 // The faults of a Result.
 const (
-	FaultNone        Fault = iota
-	FaultOther             // see the message
-	FaultUnsupported       // the keeper does not know the order
-	FaultGone              // the process has exited or was released
-	FaultInterrupted       // Interrupt or the timeout cut the order short
-	FaultExhausted         // too few descriptors are left
+	FaultNone        Fault = 0
+	FaultOther       Fault = 1 // see the message
+	FaultUnsupported Fault = 2 // the keeper does not know the order
+	FaultGone        Fault = 3 // the process has exited or was released
+	FaultInterrupted Fault = 4 // Interrupt or the timeout cut the order short
+	FaultExhausted   Fault = 5 // too few descriptors are left
 )
 
 // Result answers an order. A command that ran and failed is no fault: see WaitStatus.
@@ -120,7 +116,7 @@ type Result struct {
 
 func (*Result) kind() uint8 { return kindResult }
 func (m *Result) fields() []any {
-	return []any{(*uint32)(&m.Fault), &m.Message, &m.WaitStatus, &m.Output, &m.Log, &m.Pid, &m.UnixNano, &m.Spooled}
+	return []any{1: (*uint32)(&m.Fault), 2: &m.Message, 3: &m.WaitStatus, 4: &m.Output, 5: &m.Log, 6: &m.Pid, 7: &m.UnixNano, 8: &m.Spooled}
 }
 
 // Ping asks the server for a sign of life.
@@ -144,4 +140,4 @@ type Control struct {
 }
 
 func (*Control) kind() uint8     { return kindControl }
-func (m *Control) fields() []any { return []any{&m.Command, &m.JSON, &m.Error} }
+func (m *Control) fields() []any { return []any{1: &m.Command, 2: &m.JSON, 3: &m.Error} }

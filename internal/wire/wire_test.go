@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -57,17 +58,34 @@ var version1 = []Message{
 	&Flush{Process: "7", Stall: 1, Limit: 2, ExpectReaders: true},
 }
 
+// version2 has what protocol version 2 added.
+var version2 = []Message{
+	&Welcome{Pid: 99, Rules: []MethodRule{
+		{Method: "Pids", OnlyAfter: "Connect", Alias: "Probe", NeedsTask: true, ChecksServer: true},
+		{Method: "Wait", LongPoll: true},
+		{Method: "Shutdown", EndsConnection: true},
+	}},
+	&ShuttingDown{},
+	&Relisten{},
+}
+
 func decode(b []byte) (Frame, error) { return ReadFrame(bufio.NewReader(bytes.NewReader(b))) }
 
-// Running keepers read and write these bytes. The file is never to be changed.
-func TestVersion1IsReadAndWrittenUnchanged(t *testing.T) {
-	golden, err := os.ReadFile("testdata/version1.txt")
+// Running keepers read and write these bytes. The files are never to be changed.
+func TestEachVersionIsReadAndWrittenUnchanged(t *testing.T) {
+	checkGolden(t, "testdata/version1.txt", version1)
+	checkGolden(t, "testdata/version2.txt", version2)
+}
+
+func checkGolden(t *testing.T, path string, messages []Message) {
+	t.Helper()
+	golden, err := os.ReadFile(path)
 	require.NoError(t, err)
 	lines := strings.Split(strings.TrimSpace(string(golden)), "\n")
-	require.Len(t, lines, len(version1))
+	require.Len(t, lines, len(messages))
 	for i, line := range lines {
 		name, encoded, _ := strings.Cut(line, " ")
-		want := Frame{Sequence: uint32(i), Message: version1[i]}
+		want := Frame{Sequence: uint32(i), Message: messages[i]}
 		require.Equal(t, name, fmt.Sprintf("%T", want.Message))
 		b, err := hex.DecodeString(encoded)
 		require.NoError(t, err)
@@ -109,7 +127,7 @@ func TestBadFrames(t *testing.T) {
 }
 
 func FuzzReadFrame(f *testing.F) {
-	for _, m := range version1 {
+	for _, m := range slices.Concat(version1, version2) {
 		f.Add(Frame{Sequence: 1, Message: m}.Append(nil))
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
