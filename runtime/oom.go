@@ -1,13 +1,13 @@
 package runtime
 
 import (
-	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/inotify"
 )
 
 // WatchMemory calls notify, which must not block, whenever the cgroup may have
@@ -15,7 +15,7 @@ import (
 func (c Cgroup) WatchMemory(notify func()) (stop func(), err error) {
 	path := c.UsageFiles()[oomFile]
 	if c.Unified != "" {
-		return memoryEvents.watch(path, notify)
+		return inotify.Watch(path, unix.IN_MODIFY, notify)
 	}
 	return watchOOMControl(path, notify)
 }
@@ -46,70 +46,4 @@ func watchOOMControl(path string, notify func()) (stop func(), err error) {
 		}
 	}()
 	return func() { _ = events.Close() }, nil
-}
-
-// memoryEvents serves every container: a user has only 128 inotify instances by default.
-var memoryEvents fileWatcher
-
-type fileWatcher struct {
-	mu sync.Mutex
-	fd int
-	// Containers that share a cgroup share its watch descriptor.
-	watches map[int]map[*func()]struct{}
-}
-
-func (w *fileWatcher) watch(path string, notify func()) (stop func(), err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.watches == nil {
-		if w.fd, err = unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC); err != nil {
-			return nil, os.NewSyscallError("inotify_init1", err)
-		}
-		w.watches = map[int]map[*func()]struct{}{}
-		go w.dispatch(os.NewFile(uintptr(w.fd), "inotify"))
-	}
-	wd, err := unix.InotifyAddWatch(w.fd, path, unix.IN_MODIFY)
-	if err != nil {
-		return nil, &os.PathError{Op: "watch", Path: path, Err: err}
-	}
-	if w.watches[wd] == nil {
-		w.watches[wd] = map[*func()]struct{}{}
-	}
-	w.watches[wd][&notify] = struct{}{}
-	return func() {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		if delete(w.watches[wd], &notify); len(w.watches[wd]) == 0 {
-			delete(w.watches, wd)
-			_, _ = unix.InotifyRmWatch(w.fd, uint32(wd))
-		}
-	}, nil
-}
-
-func (w *fileWatcher) dispatch(events *os.File) {
-	buf := make([]byte, 4096)
-	for {
-		n, err := events.Read(buf)
-		if err != nil {
-			return
-		}
-		w.mu.Lock()
-		// Events on a watched file carry no name, so they all have one size.
-		for offset := 0; offset < n; offset += unix.SizeofInotifyEvent {
-			wd := int(int32(binary.NativeEndian.Uint32(buf[offset:])))
-			w.notify(wd)
-			if wd < 0 { // the queue overflowed
-				for wd := range w.watches {
-					w.notify(wd)
-				}
-			}
-		}
-		w.mu.Unlock()
-	}
-}
-
-func (w *fileWatcher) notify(wd int) {
-	for notify := range w.watches[wd] {
-		(*notify)()
-	}
 }

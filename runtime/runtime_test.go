@@ -61,26 +61,3 @@ func TestFailureTellsAContainerThatIsGone(t *testing.T) {
 		assert.Equal(t, c.gone, errdefs.IsNotFound(Failure(c.verb, nil, []byte(c.words), "")), "%s: %s", c.verb, c.words)
 	}
 }
-
-func TestOneInotifyInstanceServesSharedAndSeparateFiles(t *testing.T) {
-	var w fileWatcher
-	watch := func(path string) (chan struct{}, func()) {
-		f, err := os.OpenFile(path, os.O_CREATE, 0o600)
-		require.NoError(t, err)
-		require.NoError(t, f.Close())
-		changed := make(chan struct{}, 16)
-		stop, err := w.watch(path, func() { changed <- struct{}{} })
-		require.NoError(t, err)
-		return changed, stop
-	}
-	shared := filepath.Join(t.TempDir(), "shared")
-	stopped, stop := watch(shared)
-	sharing, _ := watch(shared)
-	apart, _ := watch(filepath.Join(t.TempDir(), "apart"))
-
-	stop()
-	require.NoError(t, os.WriteFile(shared, []byte("oom_kill 1"), 0o600))
-	<-sharing
-	assert.Empty(t, stopped)
-	assert.Empty(t, apart)
-}
