@@ -24,12 +24,15 @@ jobs:
           - {runner: ubuntu-24.04, targets: lint}
           - {runner: ubuntu-24.04, targets: test demo}
           - {runner: ubuntu-24.04-arm, targets: test demo}
+          - {runner: ubuntu-24.04, targets: test-released}
           - {runner: ubuntu-24.04, targets: compat-packages test-compat conformance}
           - {runner: ubuntu-24.04, targets: install-test-packages test-install}
           - {runner: ubuntu-24.04, targets: vm-packages test-vm-short}
     steps:
       - uses: actions/checkout@v5
         with:
+          # test-released builds an earlier commit.
+          fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-go@v6
         with:
