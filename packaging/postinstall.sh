@@ -6,12 +6,14 @@ set -u
 case ${1-} in abort-*) exit 0 ;; esac
 
 # Prints the containerd address of each server that root started from this
-# package. Other users' command lines are not to be acted on as root.
+# package. The command lines of other users, and of processes in containers, are
+# not to be acted on as root.
 server_addresses() {
 	for process in /proc/[0-9]*; do
 		read -r name <"$process/comm" || continue
 		[ "$name" = containerd-shim ] || continue
 		grep -q '^Uid:[[:space:]]*0[[:space:]]' "$process/status" || continue
+		[ "$process/root" -ef / ] || continue
 		tr '\0' '\n' <"$process/cmdline" | awk '
 			NR == 1 && $0 != "/usr/bin/containerd-shim-sandbox-v2" && $0 != "/bin/containerd-shim-sandbox-v2" { exit }
 			previous == "-address" { address = $0 }

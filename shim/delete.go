@@ -42,7 +42,7 @@ func deleteTask(ctx context.Context, in invocation) error {
 func nudge(ctx context.Context, socket, id string) {
 	ctx, cancel := context.WithTimeout(ctx, nudgeLimit)
 	defer cancel()
-	if client, err := dialKeeper(ctx, socket); err == nil {
+	if client, err := dialKeeper(socket); err == nil {
 		defer client.Close()
 		_, _ = taskapi.NewTTRPCTaskClient(client).Delete(ctx, &taskapi.DeleteRequest{ID: id})
 	}

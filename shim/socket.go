@@ -39,7 +39,7 @@ func hashedPath(dir, name string) string {
 func joinOrListen(ctx context.Context, path string) (string, *os.File, error) {
 	ctx, cancel := context.WithTimeout(ctx, joinLimit)
 	defer cancel()
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+	if err := makeSocketDir(filepath.Dir(path)); err != nil {
 		return "", nil, err
 	}
 	for {
@@ -53,12 +53,32 @@ func joinOrListen(ctx context.Context, path string) (string, *os.File, error) {
 		case status.Code(err) == codes.Unimplemented:
 			// Another runtime's shim has the pod. Joining it would lose our promises.
 			path = hashedPath(filepath.Dir(path), path+version.RuntimeName)
+		case errors.Is(err, os.ErrPermission):
+			return "", nil, fmt.Errorf("the pod's socket is not ours: %w", err)
 		case ctx.Err() != nil:
 			return "", nil, fmt.Errorf("the keeper at %s does not answer: %w", path, err)
 		default: // it was leaving
 			time.Sleep(time.Millisecond)
 		}
 	}
+}
+
+// makeSocketDir refuses a directory in which another user could replace a
+// keeper's socket with one of their own, and so answer containerd in its place.
+func makeSocketDir(path string) error {
+	if err := os.MkdirAll(path, 0o700); err != nil {
+		return err
+	}
+	var dir unix.Stat_t
+	switch err := unix.Stat(path, &dir); {
+	case err != nil:
+		return &os.PathError{Op: "stat", Path: path, Err: err}
+	case dir.Uid != 0 && int(dir.Uid) != os.Geteuid():
+		return fmt.Errorf("the directory for shim sockets, %s, belongs to user %d: give it to containerd's user", path, dir.Uid)
+	case dir.Mode&unix.S_IWOTH != 0 && dir.Mode&unix.S_ISVTX == 0:
+		return fmt.Errorf("every user may replace the shim sockets in %s: run chmod o-w on it", path)
+	}
+	return nil
 }
 
 // listenIfVacant fails with EADDRINUSE if the socket is live, and replaces a stale one.
@@ -93,7 +113,7 @@ func withoutStaleSocket(path string, f func() error) error {
 }
 
 func join(ctx context.Context, path string) error {
-	client, err := dialKeeper(ctx, path)
+	client, err := dialKeeper(path)
 	if err != nil {
 		return err
 	}
@@ -101,8 +121,14 @@ func join(ctx context.Context, path string) error {
 	return client.Call(ctx, wire.KeeperService, wire.MethodJoin, &emptypb.Empty{}, &emptypb.Empty{})
 }
 
-func dialKeeper(ctx context.Context, path string) (*ttrpc.Client, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
+// dialKeeper connects to a socket that a process of this user listens on.
+func dialKeeper(path string) (*ttrpc.Client, error) {
+	socket, err := unixsock.Dial(path)
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+	conn, err := net.FileConn(socket)
 	if err != nil {
 		return nil, err
 	}

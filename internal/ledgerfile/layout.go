@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"github.com/containerd/containerd/v2/pkg/identifiers"
 
@@ -174,7 +175,8 @@ func keysIn(dir, namespace, lead, prefix string) ([]Key, error) {
 
 // Entries lists a directory in no order. One that does not exist is empty.
 func Entries(dir string) ([]string, error) {
-	f, err := os.Open(dir)
+	// Without the flag, a FIFO in a directory's place would make the reader wait.
+	f, err := os.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {

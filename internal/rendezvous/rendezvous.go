@@ -3,12 +3,17 @@
 // There is one server for each containerd address and mount namespace. Its
 // directory is <address>.sandbox/<namespace inode>, and holds:
 //
-//	socket  where the server listens
-//	pid     a symbolic link whose target is the server's pid; that needs no free block
-//	log     the server's stderr
+//	socket   where the server listens
+//	pid      a symbolic link whose target is the server's pid; that needs no free block
+//	log      the server's stderr
+//	locks    a file on which the server takes locks
+//	crashes  a directory in which the server notes what it needs to explain a crash
 //
 // The server holds a lock on the directory. Whoever gets the lock instead makes
 // the socket, and starts a server that inherits both.
+//
+// The directory and its parent are used only if they belong to the caller and
+// are not symbolic links, since containerd's socket may lie in a shared place.
 package rendezvous
 
 import (
@@ -29,13 +34,26 @@ const (
 	ListenerFD = 4
 )
 
+// The entries of a server's directory.
+const (
+	socketName  = "socket"
+	pidName     = "pid"
+	nextPidName = "pid.new"
+	logName     = "log"
+	locksName   = "locks"
+	crashesName = "crashes"
+)
+
+// rootSuffix turns containerd's address into the parent of its servers' directories.
+const rootSuffix = ".sandbox"
+
 // ErrClaimed reports that a server, or somebody who is starting one, holds the lock.
 var ErrClaimed = errors.New("another process holds the server's lock")
 
 // Dir is the directory of one server.
 type Dir string
 
-func root(address string) string { return address + ".sandbox" }
+func root(address string) string { return address + rootSuffix }
 
 // For returns the directory of the server for a containerd address and the
 // caller's mount namespace.
@@ -49,10 +67,14 @@ func For(address string) (Dir, error) {
 
 // All returns the server directories of a containerd address, live or not.
 func All(address string) ([]Dir, error) {
-	entries, err := os.ReadDir(root(address))
+	parent, err := openOwnDir(unix.AT_FDCWD, root(address), root(address))
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, nil
+	} else if err != nil {
+		return nil, err
 	}
+	defer parent.Close()
+	entries, err := parent.ReadDir(0)
 	var dirs []Dir
 	for _, e := range entries {
 		dirs = append(dirs, Dir(filepath.Join(root(address), e.Name())))
@@ -61,38 +83,59 @@ func All(address string) ([]Dir, error) {
 }
 
 // Log returns the path of the server's stderr.
-func (d Dir) Log() string { return string(d) + "/log" }
+func (d Dir) Log() string { return d.join(logName) }
 
-func (d Dir) pidLink() string { return string(d) + "/pid" }
+// Locks returns the path of the file on which the server takes locks.
+func (d Dir) Locks() string { return d.join(locksName) }
 
-func (d Dir) nextPidLink() string { return d.pidLink() + ".new" }
+// Crashes returns the path of the directory for the server's notes on crashes.
+func (d Dir) Crashes() string { return d.join(crashesName) }
 
-// socketIn names the socket through its open directory, since a socket's path
-// may be only 107 bytes long.
-func socketIn(dir *os.File) string {
-	return "/proc/self/fd/" + strconv.Itoa(int(dir.Fd())) + "/socket"
+func (d Dir) join(name string) string { return filepath.Join(string(d), name) }
+
+func (d Dir) parent() string { return filepath.Dir(string(d)) }
+
+// procPath names an open file. A path through it cannot be diverted, and is
+// short enough for a socket, whose path may have only 107 bytes.
+func procPath(f *os.File, name string) string {
+	return filepath.Join("/proc/self/fd", strconv.Itoa(int(f.Fd())), name)
 }
 
-// Dial connects to the server.
-func (d Dir) Dial() (*os.File, error) {
-	dir, err := os.Open(string(d))
+// OpenLog opens the server's log for appending, and creates it if need be.
+func (d Dir) OpenLog() (*os.File, error) {
+	dir, err := d.open()
 	if err != nil {
 		return nil, err
 	}
 	defer dir.Close()
-	conn, err := unixsock.Dial(socketIn(dir))
+	// Without O_NONBLOCK, opening a FIFO would wait for a reader.
+	return openOwn(int(dir.Fd()), logName, d.Log(), unix.O_WRONLY|unix.O_APPEND|unix.O_CREAT|unix.O_NONBLOCK, unix.S_IFREG)
+}
+
+// Dial connects to the server.
+func (d Dir) Dial() (*os.File, error) {
+	dir, err := d.open()
 	if err != nil {
-		return nil, &os.PathError{Op: "connect", Path: string(d) + "/socket", Err: errors.Unwrap(err)}
+		return nil, err
+	}
+	defer dir.Close()
+	// A symbolic link in the socket's place is not followed. It refuses the
+	// connection like a dead socket, and Claim replaces it.
+	socket, err := os.OpenFile(procPath(dir, socketName), unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, &os.PathError{Op: "connect", Path: d.join(socketName), Err: errors.Unwrap(err)}
+	}
+	defer socket.Close()
+	conn, err := unixsock.Dial(procPath(socket, ""))
+	if err != nil {
+		return nil, &os.PathError{Op: "connect", Path: d.join(socketName), Err: errors.Unwrap(err)}
 	}
 	return conn, nil
 }
 
 // Claim takes the lock and makes the socket, for a new server to inherit.
 func (d Dir) Claim() (lock, listener *os.File, err error) {
-	if err := os.MkdirAll(string(d), 0o700); err != nil {
-		return nil, nil, err
-	}
-	if lock, err = os.Open(string(d)); err != nil {
+	if lock, err = d.create(); err != nil {
 		return nil, nil, err
 	}
 	err = unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB)
@@ -100,9 +143,12 @@ func (d Dir) Claim() (lock, listener *os.File, err error) {
 		err = ErrClaimed
 	}
 	if err == nil {
-		_ = unix.Unlink(socketIn(lock))
+		err = d.MakePrivate()
+	}
+	if err == nil {
+		_ = os.Remove(procPath(lock, socketName))
 		// This fails if a departing server removed the directory that we locked.
-		listener, err = unixsock.Listen(socketIn(lock))
+		listener, err = unixsock.Listen(procPath(lock, socketName))
 	}
 	if err != nil {
 		_ = lock.Close()
@@ -111,19 +157,46 @@ func (d Dir) Claim() (lock, listener *os.File, err error) {
 	return lock, listener, nil
 }
 
+// Displaced returns why a keeper can no longer find the server that holds lock,
+// or nil if it can. It opens nothing, so a shortage of descriptors misleads nobody.
+func (d Dir) Displaced(lock *os.File) error {
+	held, err := lock.Stat()
+	if err != nil {
+		return err
+	}
+	if dir, err := os.Stat(string(d)); err != nil || !os.SameFile(held, dir) {
+		return fmt.Errorf("%s was removed or replaced", d)
+	}
+	if socket, err := os.Lstat(d.join(socketName)); err != nil || socket.Mode().Type() != os.ModeSocket {
+		return fmt.Errorf("%s was removed or replaced", d.join(socketName))
+	}
+	return nil
+}
+
 // Announce names the server's process for Kill. It leaves no moment without a
 // pid, which would say that the server has left.
 func (d Dir) Announce(pid int) error {
-	_ = os.Remove(d.nextPidLink())
-	if err := os.Symlink(strconv.Itoa(pid), d.nextPidLink()); err != nil {
+	dir, err := d.open()
+	if err != nil {
 		return err
 	}
-	return os.Rename(d.nextPidLink(), d.pidLink())
+	defer dir.Close()
+	next := procPath(dir, nextPidName)
+	_ = os.Remove(next)
+	if err := os.Symlink(strconv.Itoa(pid), next); err != nil {
+		return err
+	}
+	return os.Rename(next, procPath(dir, pidName))
 }
 
 // Pid returns the pid that was last announced.
 func (d Dir) Pid() (int, error) {
-	target, err := os.Readlink(d.pidLink())
+	dir, err := d.open()
+	if err != nil {
+		return 0, err
+	}
+	defer dir.Close()
+	target, err := os.Readlink(procPath(dir, pidName))
 	if err != nil {
 		return 0, err
 	}
@@ -139,7 +212,7 @@ func (d Dir) Kill(pid int) error {
 	defer unix.Close(pidfd)
 	// The pid may have been reused, but only a server has the lock in that place.
 	held, heldErr := os.Stat(fmt.Sprintf("/proc/%d/fd/%d", pid, LockFD))
-	dir, dirErr := os.Stat(string(d))
+	dir, dirErr := os.Lstat(string(d))
 	if heldErr != nil || dirErr != nil || !os.SameFile(held, dir) {
 		return fmt.Errorf("process %d is not the server of %s", pid, d)
 	}
@@ -149,12 +222,21 @@ func (d Dir) Kill(pid int) error {
 // Vacate removes the directory for a departing server. A log with something in
 // it stays, for whoever looks into a crash.
 func (d Dir) Vacate() {
-	_ = os.Remove(string(d) + "/socket")
-	_ = os.Remove(d.pidLink())
-	_ = os.Remove(d.nextPidLink())
-	if log, err := os.Stat(d.Log()); err == nil && log.Size() == 0 {
-		_ = os.Remove(d.Log())
+	dir, err := d.open()
+	if err != nil {
+		return
 	}
-	_ = os.Remove(string(d))
-	_ = os.Remove(filepath.Dir(string(d)))
+	defer dir.Close()
+	removeEntries(dir, socketName, pidName, nextPidName, locksName, crashesName)
+	if log, err := os.Lstat(procPath(dir, logName)); err == nil && log.Size() == 0 {
+		removeEntries(dir, logName)
+	}
+	_ = unix.Rmdir(string(d))
+	_ = unix.Rmdir(d.parent())
+}
+
+func removeEntries(dir *os.File, names ...string) {
+	for _, name := range names {
+		_ = os.RemoveAll(procPath(dir, name))
+	}
 }

@@ -92,7 +92,11 @@ func Run(ctx context.Context, config Config) error {
 	if err := s.succeed(); err != nil {
 		return err
 	}
+	if err := s.dir.MakePrivate(); err != nil {
+		return err
+	}
 	_ = s.dir.Announce(s.self.Pid)
+	s.watchDirectory(ctx)
 	if err := leavePod(config.Cgroup); err != nil {
 		log.G(ctx).WithError(err).Warn("the server stays in the cgroup of the pod that started it")
 	}
@@ -215,7 +219,9 @@ func (s *server) leaveIfIdle() {
 		s.idle.Reset(linger / 4)
 	default:
 		// A keeper that is connecting right now finds the socket closed, and starts another server.
-		s.dir.Vacate()
+		if s.dir.Displaced(s.lock) == nil { // Otherwise the directory may be another server's.
+			s.dir.Vacate()
+		}
 		os.Exit(0) //nolint:gocritic // the lock keeps new connections from being served
 	}
 }
