@@ -16,8 +16,11 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 )
 
-// maxInput bounds what is read from stdin.
-const maxInput = 16 << 20
+const (
+	// maxInput bounds what is read from stdin.
+	maxInput        = 16 << 20
+	ttrpcAddressEnv = "TTRPC_ADDRESS"
+)
 
 // handshake is what containerd says to the start action.
 type handshake struct {
@@ -39,7 +42,7 @@ func readInput() ([]byte, error) {
 // parseHandshake reads BootstrapParams, or the bare runtime options of an older daemon.
 func parseHandshake(input []byte, in invocation) (handshake, error) {
 	h := handshake{
-		ttrpcAddress: cmp.Or(os.Getenv("TTRPC_ADDRESS"), in.address+".ttrpc"),
+		ttrpcAddress: cmp.Or(os.Getenv(ttrpcAddressEnv), in.address+".ttrpc"),
 		socketDir:    filepath.Join(defaults.DefaultStateDir, "s"),
 	}
 	// Options can parse as BootstrapParams too, but not with this task's names.

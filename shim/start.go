@@ -31,9 +31,6 @@ func start(ctx context.Context, in invocation) error {
 	if err := in.validate(); err != nil {
 		return err
 	}
-	if !filepath.IsAbs(in.address) {
-		return fmt.Errorf("-address %q is not the absolute path of containerd's socket", in.address)
-	}
 	input, err := readInput()
 	if err != nil {
 		return err
@@ -42,8 +39,17 @@ func start(ctx context.Context, in invocation) error {
 	if err != nil {
 		return err
 	}
+	if in.address, err = absoluteAddress(in.address); err != nil {
+		return fmt.Errorf("-address: %w", err)
+	}
+	if h.ttrpcAddress, err = absoluteAddress(h.ttrpcAddress); err != nil {
+		return fmt.Errorf("containerd's ttrpc address: %w", err)
+	}
 	spec, err := bundle.Dir(".").Spec()
-	if err != nil {
+	if errors.Is(err, os.ErrNotExist) {
+		// containerd writes no spec when it starts a shim for the Sandbox API.
+		return fmt.Errorf(`%w; if the CRI handler has sandboxer = "shim", remove that line: this shim serves tasks, not containerd's Sandbox API`, err)
+	} else if err != nil {
 		return err
 	}
 	node, err := settings.Load(os.Getenv(settings.EnvPath))
@@ -106,7 +112,9 @@ func startKeeper(in invocation, h handshake, shimCgroup, socket string, listener
 	}
 	cmd := exec.Command(keeper, args...)
 	cmd.Dir = "/"
-	cmd.Env = append(os.Environ(), "GOMAXPROCS=1", wire.ServerEnv+"="+strings.Join(append(serverArgs, "serve"), "\n"))
+	// The server learns from each keeper's environment where that pod's events go.
+	cmd.Env = append(os.Environ(), "GOMAXPROCS=1", ttrpcAddressEnv+"="+h.ttrpcAddress,
+		wire.ServerEnv+"="+strings.Join(append(serverArgs, "serve"), "\n"))
 	cmd.ExtraFiles = []*os.File{listener}
 	cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
 	// With both ends and without blocking, a write neither fails nor waits while containerd is away.

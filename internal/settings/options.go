@@ -15,11 +15,12 @@ import (
 const (
 	runcOptionsType    = "containerd.runc.v1.Options"
 	runtimeOptionsType = "runtimeoptions.v1.Options"
+	createOptionsType  = "containerd.linux.runc.CreateOptions"
 )
 
 // WithOptions overlays the node's runtime settings with a task's options,
-// which are absent, runc's protobuf type, or containerd's generic type with
-// TOML in its body or in a file.
+// which are absent, runc's protobuf type or its forerunner, or containerd's
+// generic type with TOML in its body or in a file.
 func (s Settings) WithOptions(options *anypb.Any) (Runtime, error) {
 	url := options.GetTypeUrl()
 	name := url[strings.LastIndexByte(url, '/')+1:]
@@ -38,6 +39,14 @@ func (s Settings) WithOptions(options *anypb.Any) (Runtime, error) {
 			return Runtime{}, fmt.Errorf("decode runtime options %s: %w", name, err)
 		}
 		return s.Runtime.withTOML(&o)
+	case name == createOptionsType:
+		o, err := decodeCreateOptions(options.GetValue())
+		if err != nil {
+			return Runtime{}, fmt.Errorf("decode runtime options %s: %w", name, err)
+		}
+		r := s.Runtime.withRuncOptions(o)
+		r.FromRuncOptions = false // This type says nothing of the cgroup driver.
+		return r, nil
 	default:
 		return Runtime{}, fmt.Errorf("runtime options have type %q: want %s or %s", url, runcOptionsType, runtimeOptionsType)
 	}

@@ -55,6 +55,20 @@ func TestOptionsInEveryForm(t *testing.T) {
 	}
 }
 
+func TestOptionsOfAnOlderClient(t *testing.T) {
+	// Fields 1 to 13 of containerd 1.7's CreateOptions. Those from 2 to 7 have no counterpart.
+	const message = "\x08\x01\x10\x01\x18\x01\x20\x01\x28\x01\x32\x03net\x3a\x04soft\x40\x01\x4a\x06/shims\x50\xe8\x07\x58\xe9\x07" +
+		"\x62\x0a/criu/work\x6a\x0b/criu/image"
+	want := everyOption()
+	node := Settings{Runtime: Runtime{BinaryName: want.BinaryName, Root: want.Root, SystemdCgroup: want.SystemdCgroup}}
+	got, err := node.WithOptions(&anypb.Any{TypeUrl: createOptionsType, Value: []byte(message)})
+	require.NoError(t, err)
+	assert.Equal(t, want, got)
+
+	_, err = node.WithOptions(&anypb.Any{TypeUrl: createOptionsType, Value: []byte(message[:len(message)-1])})
+	assert.ErrorContains(t, err, "decode runtime options "+createOptionsType)
+}
+
 func TestSilentOptionsKeepTheNodeSettings(t *testing.T) {
 	node := Settings{Runtime: everyOption()}
 	for _, options := range []*anypb.Any{
