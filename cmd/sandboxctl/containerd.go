@@ -34,25 +34,22 @@ func address(cmd *cli.Command) string {
 
 func namespace(cmd *cli.Command) string { return cmp.Or(cmd.String("namespace"), namespaces.Default) }
 
-// probe returns the pid of whoever listens on a socket, or 0 if it is in another
+// probe returns who listens on a socket. The pid is 0 if that process is in another
 // pid namespace. containerd's client would wait for a missing socket to appear.
-func probe(ctx context.Context, socket string) (int, error) {
+func probe(ctx context.Context, socket string) (peer *unix.Ucred, err error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
-		return 0, fmt.Errorf("cannot reach containerd: %w", err)
+		return nil, fmt.Errorf("cannot reach containerd: %w", err)
 	}
 	defer conn.Close()
 	raw, err := conn.(*net.UnixConn).SyscallConn()
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	pid := 0
-	err = raw.Control(func(fd uintptr) {
-		if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-			pid = int(peer.Pid)
-		}
+	controlErr := raw.Control(func(fd uintptr) {
+		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
 	})
-	return pid, err
+	return peer, errors.Join(controlErr, err)
 }
 
 // findRoot returns containerd's root: the one given, or else the one that it reveals.

@@ -51,14 +51,16 @@ func runDoctor(ctx context.Context, cmd *cli.Command) error {
 	}
 	c := &checkup{out: cmd.Root().Writer}
 	d := c.checkContainerd(ctx, address(cmd))
-	c.checkConfiguration(d.configPath)
-	node := c.checkSettings(d.getenv(settings.EnvPath))
-	c.checkShim(ctx, d)
-	c.checkServers(ctx, address(cmd))
-	c.checkRuntime(ctx, d, node.Runtime.BinaryName)
+	if !d.untrusted {
+		c.checkConfiguration(d)
+		node := c.checkSettings(d.getenv(settings.EnvPath))
+		c.checkShim(ctx, d)
+		c.checkServers(ctx, address(cmd))
+		c.checkRuntime(ctx, d, node.Runtime.BinaryName)
+		c.checkLedger(cmp.Or(cmd.String("root"), d.root), node.LedgerDir)
+	}
 	c.checkKernel(kernelRelease())
-	c.checkCgroups("/sys/fs/cgroup")
-	c.checkLedger(cmp.Or(cmd.String("root"), d.root), node.LedgerDir)
+	c.checkCgroups(cgroupMount)
 	if c.faults > 0 {
 		return fmt.Errorf("found %s", counted(c.faults, "fault"))
 	}
@@ -67,12 +69,35 @@ func runDoctor(ctx context.Context, cmd *cli.Command) error {
 
 func (c *checkup) checkSettings(path string) settings.Settings {
 	node, err := settings.Load(path)
-	if err != nil {
+	path = cmp.Or(path, settings.DefaultPath)
+	switch {
+	case err != nil:
 		c.fault("settings", err, "correct the file; until then, running tasks go on and new ones are refused")
-	} else if path = cmp.Or(path, settings.DefaultPath); exists(path) {
-		c.ok("settings", "%s", path)
-	} else {
+	case !exists(path):
 		c.ok("settings", "defaults; there is no %s", path)
+	case !c.checkRuntimeOptions("settings", path, node.Runtime):
+	case forcesSystemd(node.Runtime):
+		c.warning("settings", path+" sets systemd_cgroup, with which runc refuses a plain cgroup path such as that of ctr run",
+			"remove the key: the shim then uses systemd for each container whose cgroup path asks for it")
+	default:
+		c.ok("settings", "%s", path)
 	}
 	return node
+}
+
+// checkRuntimeOptions reports whether this machine has what the options ask for.
+func (c *checkup) checkRuntimeOptions(subject, origin string, options settings.Runtime) bool {
+	before := c.faults
+	if options.ShimCgroup != "" && !cgroupExists(options.ShimCgroup) {
+		c.fault(subject, fmt.Sprintf("%s sets shim_cgroup to %s, which does not exist, so no pod starts", origin, options.ShimCgroup),
+			"create that cgroup at every boot, or remove the key")
+	}
+	if forcesSystemd(options) && !exists(systemdRunDir) {
+		c.fault(subject, origin+" sets systemd_cgroup, but systemd is not running, so no task starts", "remove the key")
+	}
+	return c.faults == before
+}
+
+func forcesSystemd(options settings.Runtime) bool {
+	return options.SystemdCgroup != nil && *options.SystemdCgroup
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,17 +12,19 @@ import (
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/defaults"
-	"github.com/pelletier/go-toml/v2"
 
 	"github.com/sandboxshim/sandboxshim/internal/daemon"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/proc"
 )
 
 // daemonView is what containerd sees, which is seldom what the operator's shell does.
 type daemonView struct {
 	env []string
 	// borrowed says that env is our own, because containerd's could not be read.
-	borrowed   bool
+	borrowed bool
+	// untrusted says that another user runs containerd, and that nothing was learned from it.
+	untrusted  bool
+	version    string
 	executable string
 	configPath string
 	root       string
@@ -46,13 +47,19 @@ func (c *checkup) checkContainerd(ctx context.Context, socket string) daemonView
 	}
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
-	pid, err := probe(ctx, socket)
+	peer, err := probe(ctx, socket)
 	if errors.Is(err, fs.ErrPermission) {
 		c.fault(subject, err, "run sandboxctl as the user that containerd runs as")
 		return d
 	} else if err != nil {
 		c.fault(subject, err, "start containerd, or give its socket with --address")
 		return d
+	}
+	// The checks run the programs on containerd's PATH, in its environment, and quote its files.
+	if !trusted(int(peer.Uid)) {
+		c.fault(subject, fmt.Sprintf("%s belongs to user %d, whose programs and files are not checked with the rights of user %d", socket, peer.Uid, os.Geteuid()),
+			"run sandboxctl as the user that containerd runs as")
+		return daemonView{untrusted: true}
 	}
 	client, err := containerd.New(socket)
 	var release containerd.Version
@@ -69,16 +76,19 @@ func (c *checkup) checkContainerd(ctx context.Context, socket string) daemonView
 	default:
 		c.ok(subject, "%s at %s", release.Version, socket)
 	}
+	d.version = release.Version
 	if d.root, err = daemon.Root(ctx, client); err != nil {
 		c.warning(subject, err, "give its root directory with --root, and to package reattach in Options.Root")
 	}
-	if err := d.inspect(pid); err != nil {
+	if err := d.inspect(int(peer.Pid)); err != nil {
 		c.warning(subject, fmt.Errorf("going by this shell's environment, not containerd's: %w", err),
 			"run sandboxctl as containerd's user, in its pid namespace")
 	}
 	c.checkPlugins(ctx, client)
 	return d
 }
+
+func trusted(uid int) bool { return uid == 0 || uid == os.Geteuid() }
 
 func (d *daemonView) inspect(pid int) error {
 	dir := fmt.Sprintf("/proc/%d/", pid)
@@ -89,6 +99,10 @@ func (d *daemonView) inspect(pid int) error {
 	cmdline, err := os.ReadFile(dir + "cmdline")
 	if err != nil {
 		return err
+	}
+	// The process that made the socket may have ended, and its pid gone to anybody.
+	if !trusted(proc.User(pid)) {
+		return fmt.Errorf("process %d made the socket, but is now another user's", pid)
 	}
 	d.env, d.borrowed = strings.FieldsFunc(string(environ), func(r rune) bool { return r == 0 }), false
 	d.executable, _ = os.Readlink(dir + "exe") // It only adds a place to look in.
@@ -124,98 +138,6 @@ func (c *checkup) checkPlugins(ctx context.Context, client *containerd.Client) {
 	case response.Plugins[0].InitErr != nil:
 		c.fault("containerd", "plugin io.containerd.runtime.v2.task failed: "+response.Plugins[0].InitErr.Message, remedy)
 	}
-}
-
-// The plugin whose table holds CRI's runtimes, up to configuration version 2 and from 3.
-const (
-	oldCRIPlugin = "io.containerd.grpc.v1.cri"
-	newCRIPlugin = "io.containerd.cri.v1.runtime"
-)
-
-type daemonConfig struct {
-	Version int
-	Imports []string
-	Plugins map[string]struct {
-		Containerd struct{ Runtimes map[string]criHandler }
-	}
-}
-
-type criHandler struct {
-	Type    string         `toml:"runtime_type"`
-	Path    string         `toml:"runtime_path"`
-	Options map[string]any `toml:"options"`
-}
-
-func (c *checkup) checkConfiguration(path string) {
-	if path == "" {
-		return // containerd is down, which has been said.
-	}
-	files, handlers := []string{path}, 0
-	for i := 0; i < len(files); i++ {
-		config, err := readDaemonConfig(files[i])
-		if err != nil {
-			c.fault("config", err, "correct the file before containerd next starts")
-			return
-		}
-		handlers += c.checkHandlers(files[i], config)
-		for _, pattern := range config.Imports {
-			if !filepath.IsAbs(pattern) {
-				pattern = filepath.Join(filepath.Dir(files[i]), pattern)
-			}
-			matches, _ := filepath.Glob(pattern) // containerd judges the pattern.
-			files = append(files, slices.DeleteFunc(matches, func(m string) bool { return slices.Contains(files, m) })...)
-		}
-	}
-	if handlers == 0 {
-		c.ok("config", "%s has no CRI handler for %s; only Kubernetes needs one", path, version.RuntimeName)
-	}
-}
-
-func readDaemonConfig(path string) (config daemonConfig, err error) {
-	data, err := os.ReadFile(path)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return config, err
-	}
-	if err := toml.Unmarshal(data, &config); err != nil {
-		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
-			line, _ := syntax.Position()
-			path = fmt.Sprintf("%s:%d", path, line)
-		}
-		return config, fmt.Errorf("%s: %w", path, err)
-	}
-	if config.Imports == nil && filepath.Dir(path) == defaults.DefaultConfigDir {
-		config.Imports = []string{defaults.DefaultConfigIncludePattern}
-	}
-	return config, nil
-}
-
-// checkHandlers returns how many CRI handlers in a file use the shim.
-func (c *checkup) checkHandlers(path string, config daemonConfig) (count int) {
-	for _, plugin := range slices.Sorted(maps.Keys(config.Plugins)) {
-		runtimes := config.Plugins[plugin].Containerd.Runtimes
-		for _, name := range slices.Sorted(maps.Keys(runtimes)) {
-			handler := runtimes[name]
-			if handler.Type != version.RuntimeName {
-				continue
-			}
-			count++
-			what := fmt.Sprintf("CRI handler %q in %s", name, path)
-			switch {
-			case config.Version >= 3 && plugin == oldCRIPlugin:
-				c.fault("config", fmt.Sprintf("%s is in a table that version %d does not read", what, config.Version),
-					fmt.Sprintf("move it under plugins.%q", newCRIPlugin))
-			case handler.Path != "" && !isProgram(handler.Path):
-				c.fault("config", fmt.Sprintf("%s has runtime_path %s, which is not a program", what, handler.Path),
-					"correct or remove runtime_path")
-			case len(handler.Options) > 0:
-				c.warning("config", what+" has an options table, with which containerd fails containers that have a user namespace",
-					"move the options to the shim's settings file")
-			default:
-				c.ok("config", "%s", what)
-			}
-		}
-	}
-	return count
 }
 
 // olderThan compares the start of a version such as v2.4.2 or 5.10.0-8. One that it cannot read is not older.

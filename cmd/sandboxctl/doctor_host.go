@@ -15,6 +15,7 @@ import (
 
 	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 	"github.com/sandboxshim/sandboxshim/ledger"
+	"github.com/sandboxshim/sandboxshim/runtime"
 )
 
 const (
@@ -25,6 +26,10 @@ const (
 	// namedProblems bounds the list of a ledger that is damaged throughout.
 	namedProblems = 10
 	zfsMagic      = 0x2fc12fc1
+
+	cgroupMount = "/sys/fs/cgroup"
+	// systemdRunDir exists if systemd is the machine's init. runc goes by it too.
+	systemdRunDir = "/run/systemd/system"
 )
 
 func kernelRelease() string {
@@ -58,6 +63,12 @@ func (c *checkup) checkCgroups(mount string) {
 	default:
 		c.warning("cgroups", "v1 "+noMemory, enableMemory)
 	}
+}
+
+func cgroupExists(path string) bool {
+	// On cgroup v1, CgroupAt looks for itself.
+	cgroup, err := runtime.CgroupAt(path)
+	return err == nil && (cgroup.Unified == "" || exists(filepath.Join(cgroupMount, cgroup.Unified, "cgroup.procs")))
 }
 
 func (c *checkup) checkLedger(root, configured string) {

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,7 +17,11 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/version"
 )
 
-const stockShim = "containerd-shim-runc-v2"
+const (
+	stockShim = "containerd-shim-runc-v2"
+	// attachWait is more than a keeper takes to notice a server's end and find the next.
+	attachWait = 3 * time.Second
+)
 
 func (c *checkup) checkShim(ctx context.Context, d daemonView) {
 	shim := d.findShim(version.ShimBinary)
@@ -66,9 +71,22 @@ func (c *checkup) checkServers(ctx context.Context, socket string) {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
 	servers, err := control.Statuses(ctx, socket)
-	if err != nil {
+	unserved := newCensus(socket, servers).unservedKeepers()
+	// A keeper that has just started, or whose server has, is about to attach.
+	for deadline := time.Now().Add(attachWait); err == nil && len(unserved) > 0 && time.Now().Before(deadline); {
+		time.Sleep(attachWait / 10)
+		servers, err = control.Statuses(ctx, socket)
+		still := newCensus(socket, servers).unservedKeepers()
+		unserved = slices.DeleteFunc(unserved, func(k keeperProcess) bool { return !slices.Contains(still, k) })
+	}
+	switch {
+	case err != nil:
 		c.fault("server", err, "run sandboxctl as containerd's user; if the server hangs, kill it, which harms no container")
-	} else if len(servers) == 0 {
+	case len(unserved) > 0:
+		c.fault("server", fmt.Sprintf("%s without a server, among them pid %d of %s/%s: %s",
+			counted(len(unserved), "keeper"), unserved[0].pid, unserved[0].namespace, unserved[0].group, whyUnserved(servers)),
+			"look in containerd's log for the cause; if a server runs, kill it, which harms no container; leave the keepers alone")
+	case len(servers) == 0:
 		c.ok("server", "not running; it starts with the first task")
 	}
 	for _, s := range servers {

@@ -64,15 +64,38 @@ func TestDoctorConfiguration(t *testing.T) {
 		`^ok.*"sandbox" in .*extra\.`:  "version = 3\nimports = ['conf.d/*.toml']",
 		"^FAULT.*version 3 does not":   "version = 3\n" + handler(oldCRIPlugin),
 		"^FAULT.*/no/such/shim":        "version = 3\n" + handler(newCRIPlugin) + "runtime_path = '/no/such/shim'",
-		"^warn.*options table":         "version = 3\n" + handler(newCRIPlugin) + "options = {SystemdCgroup = true}",
+		"^warn.*options table":         "version = 3\n" + handler(newCRIPlugin) + "options = {NoNewKeyring = true}",
+		"^FAULT.*unknown key":          "version = 3\n" + handler(newCRIPlugin) + "options = {Socks = true}",
+		"^FAULT.*/no/such/cgroup":      "version = 3\n" + handler(newCRIPlugin) + "options = {ShimCgroup = '/no/such/cgroup'}",
+		"^FAULT.*/no/such/options":     "version = 3\n" + handler(newCRIPlugin) + "options = {ConfigPath = '/no/such/options'}",
+		"^FAULT.*sandboxer":            "version = 3\n" + handler(newCRIPlugin) + "sandboxer = 'shim'",
+		"^FAULT.*Sandbox API":          "version = 2\n" + handler(oldCRIPlugin) + "sandbox_mode = 'shim'",
+		"^ok":                          "version = 3\n" + handler(newCRIPlugin) + "sandboxer = 'podsandbox'",
 		"^FAULT.*config.toml:2":        "version = 3\n[plugins",
 	} {
 		dir := tree(t, map[string]string{"config.toml": config, "conf.d/extra.toml": "version = 3\n" + handler(newCRIPlugin)})
-		assert.Regexp(t, want, findings(t, func(c *checkup) { c.checkConfiguration(filepath.Join(dir, "config.toml")) }))
+		assert.Regexp(t, want, findings(t, func(c *checkup) {
+			c.checkConfiguration(daemonView{configPath: filepath.Join(dir, "config.toml"), version: "v2.4.2"})
+		}))
 	}
 	assert.Equal(t, "/a", configPathIn([]string{"containerd", "-c", "/a"}))
 	assert.Equal(t, "/a", configPathIn([]string{"containerd", "--config=/a"}))
 	assert.Equal(t, "/etc/containerd/config.toml", configPathIn([]string{"containerd", "--log-level", "debug"}))
+}
+
+func TestDoctorWarnsOfContainerdsThatAskOnlyRuncForFeatures(t *testing.T) {
+	dir := tree(t, map[string]string{
+		"handler.toml": `plugins."` + oldCRIPlugin + `".containerd.runtimes.sandbox.runtime_type = '` + version.RuntimeName + "'",
+		"plain.toml":   "",
+	})
+	warns := func(file, release string) bool {
+		d := daemonView{configPath: filepath.Join(dir, file), version: release}
+		return strings.Contains(findings(t, func(c *checkup) { c.checkConfiguration(d) }), "no user namespaces")
+	}
+	for release, want := range map[string]bool{"v1.7.32": false, "v2.0.14": true, "2.2.1-k3s1": true, "v2.3.0": false, "devel": false} {
+		assert.Equal(t, want, warns("handler.toml", release), release)
+		assert.False(t, warns("plain.toml", release), release)
+	}
 }
 
 func TestDoctorPrograms(t *testing.T) {

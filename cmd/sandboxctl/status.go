@@ -12,6 +12,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/sandboxshim/sandboxshim/internal/control"
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -32,11 +33,17 @@ type nodeStatus struct {
 	// Server is the newest. There are others if containerd has changed mount namespaces.
 	Server            *control.Server  `json:"server"`
 	OtherServers      []control.Server `json:"other_servers"`
-	Keepers           []control.Keeper `json:"keepers"`
+	Keepers           []keeperStatus   `json:"keepers"`
 	Tasks             int              `json:"tasks"`
 	UndeliveredEvents int              `json:"undelivered_events"`
 	SpooledBytes      int64            `json:"spooled_bytes"`
 	Ledger            *ledgerStatus    `json:"ledger"`
+}
+
+type keeperStatus struct {
+	control.Keeper
+	// Problem says why no server describes the keeper. It is empty if one does.
+	Problem string `json:"problem"`
 }
 
 type ledgerStatus struct {
@@ -52,13 +59,25 @@ func showStatus(ctx context.Context, cmd *cli.Command) error {
 	}
 	// One server that hangs does not hide another.
 	servers, unanswered := askServers(ctx, cmd)
-	if unanswered != nil && len(servers) == 0 {
+	census := newCensus(address(cmd), servers)
+	if unanswered != nil && len(servers) == 0 && len(census.unservedKeepers()) == 0 {
 		return unanswered
 	}
 	status := summarize(servers)
+	var runs []ledgerfile.Record
 	var err error
 	if status.Ledger, err = measureLedger(ctx, cmd, servers); err != nil {
 		warn(cmd, fmt.Errorf("the ledger's size is unknown: %w", err))
+	} else if runs, err = census.unservedRuns(status.Ledger.Dirs); err != nil {
+		warn(cmd, err)
+	}
+	if unserved := census.describeUnserved(runs); len(unserved) > 0 {
+		status.add(unserved...)
+		source := "their tasks are shown as the ledger has them, without pauses, execs or spooled output"
+		if err != nil {
+			source = "their tasks may be missing, since only the ledger could tell of them"
+		}
+		warn(cmd, fmt.Sprintf("no server describes %s; %s; run 'sandboxctl doctor'", counted(len(unserved), "keeper"), source))
 	}
 	if cmd.Bool("json") {
 		return errors.Join(writeJSON(cmd.Root().Writer, status), unanswered)
@@ -73,7 +92,7 @@ func askServers(ctx context.Context, cmd *cli.Command) ([]control.Status, error)
 }
 
 func summarize(servers []control.Status) nodeStatus {
-	status := nodeStatus{OtherServers: []control.Server{}, Keepers: []control.Keeper{}}
+	status := nodeStatus{OtherServers: []control.Server{}, Keepers: []keeperStatus{}}
 	for i, s := range servers {
 		if i == 0 {
 			status.Server = &s.Server
@@ -82,13 +101,19 @@ func summarize(servers []control.Status) nodeStatus {
 		}
 		status.UndeliveredEvents += s.UndeliveredEvents
 		for _, k := range s.Keepers {
-			k.Tasks = append([]control.Task{}, k.Tasks...)
-			status.Keepers = append(status.Keepers, k)
-			status.Tasks += len(k.Tasks)
-			status.SpooledBytes += k.SpooledBytes
+			status.add(keeperStatus{Keeper: k})
 		}
 	}
 	return status
+}
+
+func (s *nodeStatus) add(keepers ...keeperStatus) {
+	for _, k := range keepers {
+		k.Tasks = append([]control.Task{}, k.Tasks...)
+		s.Keepers = append(s.Keepers, k)
+		s.Tasks += len(k.Tasks)
+		s.SpooledBytes += k.SpooledBytes
+	}
 }
 
 func measureLedger(ctx context.Context, cmd *cli.Command, servers []control.Status) (*ledgerStatus, error) {
@@ -110,11 +135,14 @@ func measureLedger(ctx context.Context, cmd *cli.Command, servers []control.Stat
 	return &ledgerStatus{Dirs: append([]string{}, usage.Dirs...), Runs: usage.Runs, Bytes: usage.Bytes, SetAside: usage.SetAside}, nil
 }
 
-func (s nodeStatus) write(w io.Writer) error {
+func (s *nodeStatus) write(w io.Writer) error {
 	t := newTable(w)
-	if s.Server == nil {
+	switch {
+	case s.Server == nil && len(s.Keepers) == 0:
 		t.row("Server:", "not running (it starts with the first task)")
-	} else {
+	case s.Server == nil:
+		t.row("Server:", "none answers")
+	default:
 		for _, server := range append([]control.Server{*s.Server}, s.OtherServers...) {
 			t.row("Server:", fmt.Sprintf("pid %d, version %s, since %s, %s",
 				server.Pid, server.Version, server.StartedAt.Local().Format(time.RFC3339), server.Executable))
@@ -130,15 +158,32 @@ func (s nodeStatus) write(w io.Writer) error {
 		t.row("KEEPER", "VERSION", "SPOOLED", "NAMESPACE", "TASK", "PID", "STATUS", "EXECS")
 	}
 	for _, k := range s.Keepers {
-		spooled := units.BytesSize(float64(k.SpooledBytes))
-		if len(k.Tasks) == 0 {
-			t.row(k.Pid, k.Version, spooled, k.Namespace, "-", "-", "-", "-")
-		}
-		for _, task := range k.Tasks {
-			t.row(k.Pid, k.Version, spooled, k.Namespace, task.ID, task.Pid, task.Status, task.Execs)
-		}
+		k.writeRows(t)
 	}
 	return t.flush()
+}
+
+func (k keeperStatus) writeRows(t table) {
+	// A keeper that no server describes has a dash for what only a server knows.
+	served := func(cell any) any {
+		if k.Problem != "" {
+			return "-"
+		}
+		return cell
+	}
+	row := func(task ...any) {
+		cells := append([]any{k.Pid, served(k.Version), served(units.BytesSize(float64(k.SpooledBytes))), k.Namespace}, task...)
+		if k.Problem != "" {
+			cells = append(cells, "("+k.Problem+")")
+		}
+		t.row(cells...)
+	}
+	if len(k.Tasks) == 0 {
+		row("-", "-", "-", "-")
+	}
+	for _, task := range k.Tasks {
+		row(task.ID, task.Pid, task.Status, served(task.Execs))
+	}
 }
 
 func (l *ledgerStatus) summary() string {
