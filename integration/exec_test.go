@@ -146,7 +146,7 @@ func TestExecChildThatKeepsStdout(t *testing.T) {
 	exit := requireExecStopped(f, task, exec, 3)
 	f.Must(f.Trigger("go"))
 	f.AwaitMark("wrote")
-	deleted, err := exec.Delete(within(f, 10*time.Second))
+	deleted, err := exec.Delete(within(f, 3*stockDrain))
 	f.Must(err)
 	assert.Equal(t, exit, harness.NewExit(deleted.ExitCode(), deleted.ExitTime()))
 	assert.Equal(t, "parent\nchild\n", string(readAll(f, reader)))

@@ -107,10 +107,20 @@ func TestBadFrameCostsOnlyItsConnection(t *testing.T) {
 		return conn.(*net.UnixConn)
 	}
 
-	requireHangUp(f, send(keeper, requestFrame(4<<20+1, nil)))
-	requireHangUp(f, send(keeper, requestFrame(64, junk)))
+	// As a ttrpc server does, the keeper skips a bad frame of any length, and answers for it.
+	for code, body := range map[codes.Code][]byte{codes.ResourceExhausted: make([]byte, 4<<20+1), codes.InvalidArgument: junk} {
+		client := dialRaw(f, keeper)
+		f.Must(errorOf(client.Write(requestFrame(uint32(len(body)), body))))
+		require.Equal(t, code, client.responseCode())
+		client.request("State", &taskapi.StateRequest{ID: "steady"})
+		require.Equal(t, codes.OK, client.responseCode())
+		f.Must(client.Close())
+	}
+	endless := send(keeper, junk)
+	f.Must(endless.CloseWrite())
+	requireHangUp(f, endless)
+	requireHangUp(f, send(server, junk))
 	for _, socket := range []string{keeper, server} {
-		requireHangUp(f, send(socket, junk))
 		// Half a frame holds nobody else up, and may be all that ever comes.
 		unfinished := send(socket, []byte{0, 0})
 		requireExecExit(f, task, f.Exec(task, "exec", "exit 1", nil), 1)

@@ -5,11 +5,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"math"
 )
 
 const (
 	headerSize = 9
-	// MaxBody is the largest body that a reader accepts, in every version. It leaves
+	// MaxBody is the largest body that every version can read. It leaves
 	// room for the largest ttrpc message, 4 MiB, with the state that it changes.
 	MaxBody = 16 << 20
 	// BufferSize holds all the usual frames, of this protocol and of ttrpc.
@@ -44,13 +45,19 @@ func (f Frame) Append(b []byte) []byte {
 }
 
 // ReadFrame reads the next frame from r.
-func ReadFrame(r *bufio.Reader) (Frame, error) {
+func ReadFrame(r *bufio.Reader) (Frame, error) { return readFrame(r, MaxBody) }
+
+// ReadLargeFrame is ReadFrame without the limit of MaxBody. A keeper uses it
+// because a server whose commit it refused would only send that again.
+func ReadLargeFrame(r *bufio.Reader) (Frame, error) { return readFrame(r, math.MaxInt32) }
+
+func readFrame(r *bufio.Reader, limit uint32) (Frame, error) {
 	header, err := Take(r, headerSize)
 	if err != nil {
 		return Frame{}, err
 	}
 	size := binary.BigEndian.Uint32(header)
-	if size > MaxBody {
+	if size > limit {
 		return Frame{}, ErrOversized
 	}
 	f := Frame{Sequence: binary.BigEndian.Uint32(header[4:]), Message: newMessage(header[8])}

@@ -113,7 +113,8 @@ type Logger struct {
 
 func (m *Logger) fields() []any { return []any{1: &m.Path, 2: &m.Args, 3: &m.Env, 4: &m.MustSignal} }
 
-// Interrupt kills the commands that are running for a call.
+// Interrupt kills the commands that are running for a call. For a Launch, and in
+// version 1 for a Run too, it kills the command's whole process group.
 type Interrupt struct {
 	Call uint64
 }
@@ -168,7 +169,7 @@ func (*Seal) kind() uint8     { return kindSeal }
 func (m *Seal) fields() []any { return []any{1: &m.Process} }
 
 // Release kills a process if need be, and forgets it. It answers when the output
-// has reached its reader, or the reader is gone or stalled.
+// has reached its reader, or the reader is gone or stalled, and the logger has ended.
 type Release struct {
 	Process string
 }

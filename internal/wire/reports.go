@@ -108,7 +108,7 @@ type Result struct {
 	Message    string
 	WaitStatus uint32 // of a command
 	Output     []byte // a command's stdout and stderr
-	Log        []byte // a command's log file
+	Log        []byte // the end of a command's log file; in version 1, only if it failed
 	Pid        uint32 // of a launched process
 	UnixNano   int64  // when a command was started
 	Spooled    int64  // bytes, for Measure
@@ -125,7 +125,8 @@ type Ping struct{}
 func (*Ping) kind() uint8   { return kindPing }
 func (*Ping) fields() []any { return nil }
 
-// Terminating reports that the keeper got SIGTERM, as at shutdown.
+// Terminating reports that the keeper got SIGTERM and takes it for a shutdown of
+// the machine. A keeper of version 1 takes every SIGTERM for one.
 type Terminating struct{}
 
 func (*Terminating) kind() uint8   { return kindTerminating }

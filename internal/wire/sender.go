@@ -9,22 +9,31 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 )
 
-// maxBacklog bounds what a peer that stopped reading can cost.
-const maxBacklog = 64 << 20
-
 // Sender writes to a non-blocking socket, in order, and never waits for the
 // peer. It reports no errors: the socket's reader finds that the peer is gone.
+//
+// Its backlog has no limit. Between a keeper and the server it is bounded by the
+// pod's state and pending calls. With any other peer, use AwaitFlushed.
 type Sender struct {
 	socket *os.File
-	limit  int
 
-	mu       sync.Mutex
-	backlog  []byte
-	flushing bool
+	mu      sync.Mutex
+	backlog []byte
+	flushed chan struct{} // nil unless a goroutine is writing the backlog
 }
 
 // NewSender returns a Sender that writes to socket.
-func NewSender(socket *os.File) *Sender { return &Sender{socket: socket, limit: maxBacklog} }
+func NewSender(socket *os.File) *Sender { return &Sender{socket: socket} }
+
+// AwaitFlushed waits until the backlog is in the kernel, or the peer is gone.
+func (s *Sender) AwaitFlushed() {
+	s.mu.Lock()
+	flushed := s.flushed
+	s.mu.Unlock()
+	if flushed != nil {
+		<-flushed
+	}
+}
 
 // Send sends a message that awaits no result.
 func (s *Sender) Send(m Message) { s.Write(Frame{Message: m}.Append) }
@@ -35,11 +44,7 @@ func (s *Sender) Write(encode func([]byte) []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.backlog = encode(s.backlog)
-	if s.flushing {
-		if len(s.backlog) > s.limit {
-			s.backlog = nil
-			unixsock.Control(s.socket, func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
-		}
+	if s.flushed != nil {
 		return
 	}
 
@@ -48,7 +53,7 @@ func (s *Sender) Write(encode func([]byte) []byte) {
 	switch {
 	case sent < len(s.backlog):
 		s.backlog = s.backlog[max(sent, 0):]
-		s.flushing = true
+		s.flushed = make(chan struct{})
 		go s.flush()
 	case cap(s.backlog) > 2*BufferSize:
 		s.backlog = nil
@@ -67,5 +72,6 @@ func (s *Sender) flush() {
 		_, _ = s.socket.Write(b)
 		s.mu.Lock()
 	}
-	s.flushing = false
+	close(s.flushed)
+	s.flushed = nil
 }

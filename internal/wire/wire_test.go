@@ -167,12 +167,17 @@ func TestSenderKeepsOrderAndNeverWaits(t *testing.T) {
 		require.Equal(t, &Call{ID: uint64(i), Payload: make([]byte, 5000)}, frame.Message)
 	}
 
-	// A peer that has stopped reading is cut off rather than buffered for without end.
-	sender.limit = 2 << 20
-	for range 8 {
-		sender.Send(&Record{Value: make([]byte, 1<<20)})
+	// No backlog is too large, and AwaitFlushed lasts until the peer reads it.
+	const mebibytes = 80
+	record := &Record{Value: make([]byte, 1<<20)}
+	for range mebibytes {
+		sender.Send(record)
 	}
+	go func() {
+		sender.AwaitFlushed()
+		_ = ours.Close()
+	}()
 	n, err := io.Copy(io.Discard, r)
 	require.NoError(t, err)
-	assert.Less(t, n, int64(sender.limit))
+	assert.EqualValues(t, mebibytes*len(Frame{Message: record}.Append(nil)), n)
 }

@@ -3,6 +3,7 @@ package keeper
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
 	"os"
 	"runtime/debug"
@@ -13,21 +14,16 @@ import (
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/frames"
 )
 
-const (
-	// clientWait is how long the keeper stays for an announced connection, or
-	// for an idle one after Shutdown.
-	clientWait = 10 * time.Second
-	// trimEvery is the number of calls after which their garbage is given back. The
-	// Go runtime would let a megabyte of it gather in every pod that is polled for Stats.
-	trimEvery = 32
-)
+// trimEvery is the least number of calls after which their garbage is given back. The
+// Go runtime would let a megabyte of it gather in every pod that is polled for Stats.
+const trimEvery = 32
 
 // client is a connection from containerd.
 type client struct {
-	sender   *wire.Sender
-	requests int
-	probeDue bool // there has been Connect and nothing else
-	parted   bool // it has called Shutdown or closed
+	sender     *wire.Sender
+	requests   int
+	onlyMethod string // the method of all its requests so far, if they have the same
+	done       bool   // it no longer holds the keeper
 }
 
 func (c *client) respond(stream uint32, response []byte) {
@@ -40,7 +36,8 @@ type call struct {
 	client   *client
 	stream   uint32
 	deadline time.Time
-	sent     bool
+	longPoll bool
+	sent     bool // to any server
 	steps    map[string]*step
 }
 
@@ -49,21 +46,21 @@ type question struct{ method, payload string }
 
 type answer struct {
 	response []byte
-	while    string
+	while    string // if set, the answer holds until this process exits
 }
 
+// acceptClients runs until the listener is replaced.
 func (k *keeper) acceptClients(listener *os.File) {
 	for {
 		conn, _, err := unixsock.Accept(listener)
 		if err != nil {
-			logf("accept: %v", err)
 			return
 		}
 		c := &client{sender: wire.NewSender(conn)}
 		k.mu.Lock()
-		k.clients++
-		if !k.dismissedAt.IsZero() {
-			k.dismiss()
+		k.activeClients++
+		if !k.activeUntil.IsZero() {
+			k.limitActiveClients()
 		}
 		k.mu.Unlock()
 		go k.serveClient(c, conn)
@@ -75,11 +72,12 @@ func (k *keeper) serveClient(c *client, conn *os.File) {
 	defer conn.Close()
 	r := bufio.NewReaderSize(conn, wire.BufferSize)
 	for {
+		// A client that does not read its responses meets back-pressure.
+		c.sender.AwaitFlushed()
 		req, err := frames.ReadRequest(r)
-		if errors.Is(err, wire.ErrMalformed) || errors.Is(err, wire.ErrOversized) {
-			logf("closing a connection: %v", err)
-		}
-		if err != nil || !k.handleRequest(c, &req) {
+		if refusal, ok := errors.AsType[*frames.Refusal](err); ok {
+			c.respond(refusal.Stream, frames.Failure(refusal.Code, refusal.Message))
+		} else if err != nil || !k.handleRequest(c, &req) {
 			return
 		}
 	}
@@ -99,39 +97,53 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 	}
 
 	method := string(req.Method)
-	if c.probeDue && method == "Pids" {
-		method = wire.MethodProbe
+	rule := k.ruleFor(method, c.onlyMethod)
+	if c.requests++; c.requests == 1 {
+		c.onlyMethod = method
+		k.expectedClients = max(k.expectedClients-1, 0)
+	} else if method != c.onlyMethod {
+		c.onlyMethod = ""
 	}
-	c.probeDue = method == "Connect" && (c.requests == 0 || c.probeDue)
-	if c.requests++; c.requests == 1 && k.expected > 0 {
-		k.expected--
-	}
+	method = cmp.Or(rule.Alias, method)
 
-	if method == "Shutdown" {
+	if rule.EndsConnection {
 		c.respond(req.Stream, nil)
-		k.shutdown(c)
-	} else if method == wire.MethodProbe && !k.hasTasks() {
-		// containerd keeps the task after any other error, so this cannot wait for a server.
+		k.endConnection(c)
+	} else if rule.NeedsTask && !k.hasTasks() {
 		c.respond(req.Stream, frames.Failure(frames.NotFound, "container not created: not found"))
 	} else if a, ok := k.answers[question{method, string(req.Payload)}]; ok && !k.hasExited(a.while) {
 		c.respond(req.Stream, a.response)
-		if method == wire.MethodProbe {
-			k.checkServer() // containerd is back, and events may be due
+		if rule.ChecksServer {
+			k.checkServer()
 		}
 	} else {
-		k.forward(c, method, req)
+		k.forward(c, method, rule.LongPoll, req)
 	}
 	return true
 }
 
-func (k *keeper) forward(c *client, method string, req *frames.Request) {
-	if k.lastCall++; k.lastCall%trimEvery == 0 {
+// ruleFor returns the rule for a call on a connection that has so far called only
+// onlyMethod. The zero rule is that of an ordinary call.
+func (k *keeper) ruleFor(method, onlyMethod string) wire.MethodRule {
+	for _, rule := range k.rules {
+		if rule.Method == method && (rule.OnlyAfter == "" || rule.OnlyAfter == onlyMethod) {
+			return rule
+		}
+	}
+	return wire.MethodRule{}
+}
+
+func (k *keeper) forward(c *client, method string, longPoll bool, req *frames.Request) {
+	if k.lastCall++; k.lastCall == k.nextTrim {
+		// A collection costs as much as the state is large, so a large one gets fewer.
+		k.nextTrim += uint64(max(trimEvery, len(k.calls)+len(k.records)+len(k.processes)))
 		go debug.FreeOSMemory()
 	}
 	pending := &call{
-		Call:   wire.Call{ID: k.lastCall, Service: string(req.Service), Method: method, Payload: bytes.Clone(req.Payload)},
-		client: c,
-		stream: req.Stream,
+		Call:     wire.Call{ID: k.lastCall, Service: string(req.Service), Method: method, Payload: bytes.Clone(req.Payload)},
+		longPoll: longPoll,
+		client:   c,
+		stream:   req.Stream,
 	}
 	if req.Timeout != 0 {
 		pending.deadline = time.Now().Add(req.Timeout)
@@ -167,7 +179,7 @@ func (k *keeper) finishCall(id uint64, response []byte) {
 func (k *keeper) dropClient(c *client) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.part(c)
+	k.clientIsDone(c)
 	for id, pending := range k.calls {
 		switch {
 		case pending.client != c:
@@ -178,21 +190,5 @@ func (k *keeper) dropClient(c *client) {
 			delete(k.calls, id)
 		}
 	}
-	k.leaveIfDone()
-}
-
-// expectClient keeps the keeper from leaving between a start command and the
-// connection that containerd then makes.
-func (k *keeper) expectClient() {
-	k.expected++
-	if k.expiry != nil {
-		k.expiry.Reset(clientWait)
-		return
-	}
-	k.expiry = time.AfterFunc(clientWait, func() {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		k.expected = 0
-		k.leaveIfDone()
-	})
+	k.leaveIfUnused()
 }

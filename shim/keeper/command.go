@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 )
 
 // What is kept of the end of a command's output and log.
@@ -18,23 +19,35 @@ const (
 	maxLog    = 64 << 10
 )
 
-// runCommand runs a command with the given stdio, or captures its output if there is none.
-func (k *keeper) runCommand(m *wire.Run, stdio [3]*os.File, cancel <-chan struct{}) wire.Result {
+// runPlain runs a command and captures its output. An interruption kills the
+// command alone: under the runc shim too, a runtime's hooks outlive it.
+func (k *keeper) runPlain(m *wire.Run, cancel <-chan struct{}) wire.Result {
+	return k.runCommand(m, [3]*os.File{}, cancel, func(c *child.Child) error { return c.Signal(unix.SIGKILL) })
+}
+
+// runCommand runs a command with the given stdio, or captures its output if there
+// is none. It calls kill at the command's timeout, or when cancel is closed.
+func (k *keeper) runCommand(m *wire.Run, stdio [3]*os.File, cancel <-chan struct{}, kill func(*child.Child) error) wire.Result {
 	var capture *os.File
 	if stdio[0] == nil {
 		null, err := os.Open(os.DevNull)
 		if err != nil {
-			return outcome(err)
+			return resultOf(err)
 		}
 		defer null.Close()
 		// A file, unlike a pipe, needs no reader, and a lingering child cannot hold us up.
 		fd, err := unix.MemfdCreate("output", unix.MFD_CLOEXEC)
 		if err != nil {
-			return outcome(os.NewSyscallError("memfd_create", err))
+			return resultOf(os.NewSyscallError("memfd_create", err))
 		}
 		capture = os.NewFile(uintptr(fd), "output")
 		defer capture.Close()
 		stdio = [3]*os.File{null, capture, capture}
+	}
+	if m.Timeout > 0 {
+		ended := make(chan struct{})
+		defer close(ended)
+		cancel = withTimeout(cancel, m.Timeout, ended)
 	}
 
 	started := time.Now()
@@ -44,37 +57,44 @@ func (k *keeper) runCommand(m *wire.Run, stdio [3]*os.File, cancel <-chan struct
 		// Fd also makes them blocking, as programs expect.
 		Files: []uintptr{stdio[0].Fd(), stdio[1].Fd(), stdio[2].Fd()},
 		Sys:   &syscall.SysProcAttr{Setpgid: true, Pdeathsig: unix.SIGKILL},
-	})
+	}, cancel)
 	if err != nil {
-		return outcome(err)
-	}
-	var timeout <-chan time.Time
-	if m.Timeout > 0 {
-		timeout = time.After(m.Timeout)
+		return resultOf(err)
 	}
 	select {
 	case <-command.Done:
 	case <-cancel:
-	case <-timeout:
 	}
-	killed := command.KillGroup() == nil
+	killed := kill(command) == nil
 	<-command.Done
 
 	var result wire.Result
 	if killed && command.Exit.Status.Signaled() {
-		result = outcome(errInterrupted)
+		result = resultOf(errInterrupted)
 	}
 	result.WaitStatus, result.UnixNano = uint32(command.Exit.Status), started.UnixNano()
 	if capture != nil {
 		result.Output, _ = tail(capture, maxOutput)
 	}
 	if m.LogFile != "" {
-		if command.Exit.Status != 0 {
-			result.Log, _ = readTail(m.LogFile, maxLog)
-		}
+		result.Log, _ = readTail(m.LogFile, maxLog)
 		_ = os.Remove(m.LogFile)
 	}
 	return result
+}
+
+// withTimeout returns a channel that is closed when cancel or ended is, or after the timeout.
+func withTimeout(cancel <-chan struct{}, timeout time.Duration, ended <-chan struct{}) <-chan struct{} {
+	first := make(chan struct{})
+	go func() {
+		defer close(first)
+		select {
+		case <-cancel:
+		case <-ended:
+		case <-time.After(timeout):
+		}
+	}()
+	return first
 }
 
 func readTail(path string, limit int64) ([]byte, error) {

@@ -11,8 +11,13 @@
 //   - A call that a server has seen stays until a server answers it.
 //   - A commit takes effect whole, and everything that a server sent is applied
 //     before the next server is told the state.
-//   - An exit is journalled before the process is reaped, and is sent to every
-//     server until one has settled it.
-//   - The mutex is never held while waiting for a peer, a disk or a child. The
-//     reaper's lock is taken before it, never after.
+//   - An exit is journalled before the process is reaped, unless the journal's file
+//     system stalls, and is sent to every server until one has settled it.
+//   - Neither the keeper's mutex nor the reaper's lock is held while waiting for a
+//     peer, a disk or a child, or while touching a stream, and neither is taken
+//     under the other. The one exception is to unlink the socket when leaving.
+//   - No message costs time in proportion to the pod's size, but Measure.
+//
+// The keeper knows no method of the Task API: see wire.MethodRule. Its time limits
+// are in package limits.
 package keeper

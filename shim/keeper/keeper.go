@@ -30,24 +30,35 @@ const (
 )
 
 type keeper struct {
-	hello  wire.Hello
-	reaper *child.Reaper
+	hello     wire.Hello
+	serverDir rendezvous.Dir
+	reaper    *child.Reaper
 
-	mu        sync.Mutex
-	clients   int // connections that have not parted
+	// mu guards the rest, and the mutable fields of clients, calls, processes and links.
+	mu     sync.Mutex
+	socket socket
+	link   *link // nil between servers
+
+	// What servers have stored here.
+	rules   []wire.MethodRule
+	records map[string][]byte
+	answers map[question]answer
+
 	calls     map[uint64]*call
-	lastCall  uint64
-	records   map[string][]byte
-	answers   map[question]answer
+	lastCall  uint64 // the latest call's ID
+	nextTrim  uint64 // the ID of the call at which garbage is next given back
 	processes map[string]*process
-	link      *link // nil between servers
+	jobs      int // goroutines that the keeper must stay for
 
-	expected    int // connections that start commands have announced
-	expiry      *time.Timer
-	busy        int       // orders and releases in progress
-	dismissedAt time.Time // zero unless Shutdown found no task, and none has come since
-	terminating bool
-	leaving     bool
+	activeClients int // connections that are open and not done
+	// activeUntil is when those stop holding the keeper. It is zero unless a
+	// connection was ended while there was no task, and no task has come since.
+	activeUntil     time.Time
+	expectedClients int // connections that start commands have announced
+	expectedUntil   time.Time
+
+	shutdown shutdownState
+	leaving  bool // it takes no more requests, and exits after the last output
 }
 
 // Main runs a keeper with the given command-line arguments, and returns an exit
@@ -55,6 +66,8 @@ type keeper struct {
 func Main(args []string) int {
 	k := &keeper{
 		hello:     wire.Hello{Protocol: wire.Version, Version: version.Version, Env: childEnv()},
+		rules:     wire.TaskRules(),
+		nextTrim:  trimEvery,
 		calls:     map[uint64]*call{},
 		records:   map[string][]byte{},
 		answers:   map[question]answer{},
@@ -89,8 +102,7 @@ func (k *keeper) run(address string, serverArgv []string) error {
 	if err != nil {
 		return err
 	}
-	dir, err := rendezvous.For(address)
-	if err != nil {
+	if k.serverDir, err = rendezvous.For(address); err != nil {
 		return err
 	}
 	if k.reaper, err = child.NewReaper(); err != nil {
@@ -101,11 +113,12 @@ func (k *keeper) run(address string, serverArgv []string) error {
 	signal.Notify(exits, unix.SIGCHLD)
 	signal.Notify(requests, unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGUSR1)
 
+	socketFile, _ := identify(k.hello.Socket)
 	k.mu.Lock()
 	k.expectClient()
+	k.listen(listener, socketFile)
 	k.mu.Unlock()
-	go k.acceptClients(listener)
-	go k.keepLinked(&launcher{dir: dir, argv: serverArgv, env: k.hello.Env, reaper: k.reaper})
+	go k.keepLinked(&launcher{dir: k.serverDir, argv: serverArgv, env: k.hello.Env, reaper: k.reaper})
 
 	for {
 		select {
@@ -117,9 +130,38 @@ func (k *keeper) run(address string, serverArgv []string) error {
 				stacks := make([]byte, 60<<10)
 				logf("goroutines:\n%s", stacks[:runtime.Stack(stacks, true)])
 			case unix.SIGTERM, unix.SIGINT:
-				k.terminate()
+				go k.handleSIGTERM()
 			}
 		}
+	}
+}
+
+// startJob runs work in the background, and keeps the keeper until it ends.
+// Whatever may block goes here. The caller holds mu.
+func (k *keeper) startJob(work func()) {
+	k.jobs++
+	go func() {
+		work()
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.jobs--
+		k.leaveIfUnused()
+	}()
+}
+
+// runAtMost waits for work until the limit, and reports whether it has ended.
+// If not, the work goes on: it is for system calls that nothing can interrupt.
+func runAtMost(limit time.Duration, work func()) bool {
+	done := make(chan struct{})
+	go func() {
+		work()
+		close(done)
+	}()
+	select {
+	case <-done:
+		return true
+	case <-time.After(limit):
+		return false
 	}
 }
 

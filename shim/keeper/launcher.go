@@ -14,10 +14,8 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
 	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
-
-// departureWait is spent whole only if a server closes the connection and lives on.
-const departureWait = time.Second
 
 // launcher finds the server, or starts one.
 type launcher struct {
@@ -28,14 +26,46 @@ type launcher struct {
 
 	// lastGood is the executable of the last server that took the pod on. It is
 	// started first, so a crash is no upgrade and a bad install is no outage.
-	lastGood  *os.File
-	serverPid int          // of that server
-	starts    int          // since then
-	started   *child.Child // by the last connect
+	lastGood *os.File
+	starts   int          // since that server
+	started  *child.Child // by the last connect
+
+	// Since when the lock has been held without a socket, and the pid announced then.
+	unreachableSince time.Time
+	unreachablePid   int
 }
 
+// connect connects to the server, and starts one if there is none. It fails with
+// rendezvous.ErrClaimed while another process is about to have one ready.
 func (l *launcher) connect() (*os.File, error) {
 	l.started = nil
+	conn, err := l.dialOrStart()
+	if errors.Is(err, rendezvous.ErrClaimed) {
+		return nil, l.replaceIfUnreachable()
+	}
+	l.unreachableSince = time.Time{}
+	return conn, err
+}
+
+// replaceIfUnreachable kills a server that has held the lock for too long without
+// a socket. It returns why there is no connection for now.
+func (l *launcher) replaceIfUnreachable() error {
+	pid, _ := l.dir.Pid()
+	if l.unreachableSince.IsZero() || pid != l.unreachablePid {
+		l.unreachableSince, l.unreachablePid = time.Now(), pid
+	}
+	if time.Since(l.unreachableSince) < limits.MissingSocket {
+		return rendezvous.ErrClaimed
+	}
+	problem := fmt.Sprintf("a process holds the lock of %s, but nothing listens there", l.dir)
+	if err := l.dir.Kill(pid); err != nil {
+		return fmt.Errorf("%s, and it cannot be replaced: %w", problem, err)
+	}
+	logf("killed the server (pid %d), which had no socket", pid)
+	return fmt.Errorf("%s: process %d was killed and has not ended", problem, pid)
+}
+
+func (l *launcher) dialOrStart() (*os.File, error) {
 	conn, err := l.dir.Dial()
 	if !unixsock.IsDead(err) {
 		return conn, err
@@ -59,7 +89,7 @@ func (l *launcher) start(lock, listener *os.File) error {
 	}
 	defer null.Close()
 	stderr := null
-	if log, err := os.OpenFile(l.dir.Log(), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
+	if log, err := l.dir.OpenLog(); err == nil {
 		defer log.Close()
 		stderr = log
 	}
@@ -69,39 +99,43 @@ func (l *launcher) start(lock, listener *os.File) error {
 		rendezvous.ListenerFD: unixsock.Descriptor(listener),
 	}
 
-	// Every fourth try goes to the installed executable, in case ours is beyond help.
+	// Every fourth try goes to the installed executable, in case the last good one no longer works.
 	path := l.argv[0]
 	if l.starts++; l.lastGood != nil && l.starts%4 != 0 {
 		path = procPath(os.Getpid(), "fd/"+strconv.Itoa(int(l.lastGood.Fd())))
 	}
 	l.started, err = l.reaper.Start(path, l.argv, &syscall.ProcAttr{
 		Dir: "/", Env: l.env, Files: files, Sys: &syscall.SysProcAttr{Setsid: true},
-	})
+	}, nil)
 	if err == nil {
 		_ = l.dir.Announce(l.started.Pid)
 	}
 	return err
 }
 
-// served notes that the server with this pid has taken the pod on.
-func (l *launcher) served(pid int) {
-	l.starts, l.serverPid = 0, pid
-	if exe, err := os.OpenFile(procPath(pid, "exe"), unix.O_PATH, 0); err == nil {
-		_ = l.lastGood.Close()
-		l.lastGood = exe
+// noteWorking notes that a server has taken the pod on, and keeps its executable.
+// The pid is only what the server says, and the keeper will run that file.
+func (l *launcher) noteWorking(pid int) {
+	l.starts = 0
+	exe, err := openServerExecutable(pid, l.dir)
+	if err != nil {
+		logf("cannot keep the server's executable for a restart: %v", err)
+		return
 	}
+	_ = l.lastGood.Close()
+	l.lastGood = exe
 }
 
-// failed describes why a server closed the connection without taking the pod on,
+// explainFailure says why a server closed the connection without taking the pod on,
 // and reports whether it is known to have ended by its own fault.
-func (l *launcher) failed() (ownFault bool, _ error) {
+func (l *launcher) explainFailure() (ownFault bool, _ error) {
 	reason := "it closed the connection"
 	if l.started != nil {
 		select {
 		case <-l.started.Done:
 			reason = fmt.Sprintf("%s ended with wait status %#x", l.argv[0], int(l.started.Exit.Status))
 			ownFault = l.started.Exit.Status.Signal() != unix.SIGKILL
-		case <-time.After(minRetry):
+		case <-time.After(limits.MinRetry):
 		}
 	}
 	if log, _ := readTail(l.dir.Log(), 512); len(log) > 0 {
@@ -110,22 +144,27 @@ func (l *launcher) failed() (ownFault bool, _ error) {
 	return ownFault, errors.New(reason)
 }
 
-// awaitDeparture gives a dying server time to go. Until it has, it holds the
-// lock, and a thousand keepers that tried for that would starve it.
-func (l *launcher) awaitDeparture() {
-	fd, err := unix.PidfdOpen(l.serverPid, unix.PIDFD_NONBLOCK)
+// awaitExit gives a dying server time to release its lock, unless it is stuck.
+func awaitExit(pid int) {
+	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
 	if err != nil {
 		return
 	}
 	pidfd := os.NewFile(uintptr(fd), "server")
 	defer pidfd.Close()
-	_ = pidfd.SetReadDeadline(time.Now().Add(departureWait))
-	if raw, err := pidfd.SyscallConn(); err == nil {
-		_ = raw.Read(func(uintptr) bool {
-			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			return n > 0
-		})
+	raw, err := pidfd.SyscallConn()
+	if err != nil {
+		return
+	}
+	exited := func(uintptr) bool {
+		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		return n > 0
+	}
+	began := time.Now()
+	for wait := limits.ServerExitCheck; time.Since(began) < limits.ServerExit; wait *= 2 {
+		_ = pidfd.SetReadDeadline(began.Add(min(wait, limits.ServerExit)))
+		if err := raw.Read(exited); !errors.Is(err, os.ErrDeadlineExceeded) || readThreadStates(pid).stuck() {
+			return
+		}
 	}
 }
-
-func procPath(pid int, entry string) string { return "/proc/" + strconv.Itoa(pid) + "/" + entry }

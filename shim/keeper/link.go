@@ -9,14 +9,16 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/frames"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
 const (
-	minRetry = 2 * time.Millisecond
-	maxRetry = time.Second
 	// giveUpAfter is the number of failed starts after which a keeper with
 	// nothing to lose tells its callers.
 	giveUpAfter = 8
@@ -26,28 +28,51 @@ const (
 
 // link is a connection to one server.
 type link struct {
-	sender   *wire.Sender
-	launcher *launcher
-	pid      int // known from Welcome
+	conn   *os.File
+	sender *wire.Sender
 
+	// Guarded by the keeper's mutex.
+	pid    int   // zero until Welcome
+	cutFor error // why the keeper ended the connection, if it did
 	watchdog
 }
 
-// keepLinked connects to a server, and to the next when that one ends.
-func (k *keeper) keepLinked(l *launcher) {
-	failures, retry := 0, minRetry
+// keepLinked connects to a server, and to the next when that connection ends.
+func (k *keeper) keepLinked(servers *launcher) {
+	pause := limits.MinRetry
 	for {
+		began := time.Now()
+		pid := k.serveNextServer(servers)
+		if time.Since(began) > limits.MaxRetry {
+			pause = limits.MinRetry
+		}
+		if isDying(pid) {
+			awaitExit(pid)
+		} else if unix.Kill(pid, 0) == nil {
+			// The server has closed this connection on purpose, and may do so again.
+			time.Sleep(pause)
+			pause = min(2*pause, limits.MaxReconnectPause)
+		}
+	}
+}
+
+// serveNextServer tries servers until one takes the pod on. It returns that
+// server's pid when the connection has ended.
+func (k *keeper) serveNextServer(servers *launcher) int {
+	for failures, retry := 0, limits.MinRetry; ; retry = min(2*retry, limits.MaxRetry) {
 		limit := giveUpAfter
-		conn, err := l.connect()
+		conn, err := servers.connect()
 		if err == nil {
-			if k.converse(conn, &link{launcher: l}) {
-				l.awaitDeparture()
-				failures, retry = 0, minRetry
-				continue
+			l := &link{conn: conn, sender: wire.NewSender(conn)}
+			if k.serveLink(l, servers); l.pid != 0 {
+				return l.pid
 			}
-			var ownFault bool
-			if ownFault, err = l.failed(); !ownFault {
-				limit = giveUpAfterKills
+			// A server that cannot be killed costs a second each time, so few tries must do.
+			if err = l.cutFor; err == nil {
+				var ownFault bool
+				if ownFault, err = servers.explainFailure(); !ownFault {
+					limit = giveUpAfterKills
+				}
 			}
 		}
 		if !errors.Is(err, rendezvous.ErrClaimed) {
@@ -56,28 +81,37 @@ func (k *keeper) keepLinked(l *launcher) {
 			}
 		}
 		time.Sleep(retry)
-		retry = min(2*retry, maxRetry)
 	}
 }
 
-// converse serves one server until it ends, and reports whether it took the pod on.
-func (k *keeper) converse(conn *os.File, l *link) (welcomed bool) {
-	defer conn.Close()
-	l.sender = wire.NewSender(conn)
+// serveLink carries out a server's orders until the connection ends. After that, l no longer changes.
+func (k *keeper) serveLink(l *link, servers *launcher) {
+	defer l.conn.Close()
 	k.attach(l)
 	defer k.detach(l)
 
-	r := bufio.NewReaderSize(conn, wire.BufferSize)
+	r := bufio.NewReaderSize(l.conn, wire.BufferSize)
 	for {
-		frame, err := wire.ReadFrame(r)
+		frame, err := wire.ReadLargeFrame(r)
 		if err != nil {
-			return welcomed
+			return
 		}
-		if w, ok := frame.Message.(*wire.Welcome); ok {
-			welcomed = true
-			l.launcher.served(int(w.Pid))
+		k.handleOrder(l, frame)
+		if welcome, ok := frame.Message.(*wire.Welcome); ok {
+			servers.noteWorking(int(welcome.Pid))
+			k.repairSocket()
 		}
-		k.obey(l, frame)
+	}
+}
+
+// cutLink ends a connection whose server cannot close it. What that server has
+// sent is still read, and it can send no more.
+func (k *keeper) cutLink(l *link, reason error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.link == l {
+		l.cutFor = reason
+		unixsock.Control(l.conn, func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
 	}
 }
 
@@ -99,7 +133,7 @@ func (k *keeper) attach(l *link) {
 		k.sendCall(k.calls[id])
 	}
 	k.report(&wire.Synced{})
-	if k.terminating {
+	if !k.shutdown.until.IsZero() {
 		k.report(&wire.Terminating{})
 	}
 }
@@ -123,11 +157,11 @@ func (k *keeper) report(m wire.Message) {
 		return
 	}
 	l.sender.Send(m)
-	k.watch(l)
+	k.scheduleHeartbeat(l)
 }
 
-// serverUnavailable fails the calls of a keeper that has no task yet. With a
-// task it never does: containerd takes a failed Wait or State for an exit.
+// serverUnavailable fails the calls of a keeper that has no task yet. With a task
+// they wait on, because containerd takes some failed calls for the task's exit.
 func (k *keeper) serverUnavailable(cause error) {
 	message := fmt.Sprintf("the shim's server does not start: %v", cause)
 	logf("%s", message)
@@ -139,5 +173,5 @@ func (k *keeper) serverUnavailable(cause error) {
 	for id := range k.calls {
 		k.finishCall(id, frames.Failure(frames.Unavailable, message))
 	}
-	k.leaveIfDone()
+	k.leaveIfUnused()
 }

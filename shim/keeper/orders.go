@@ -2,8 +2,6 @@ package keeper
 
 import (
 	"errors"
-	"os"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -20,28 +18,38 @@ var (
 
 // step is an order that must happen only once, however many servers give it.
 type step struct {
-	done      chan struct{}
-	result    wire.Result
-	cancel    chan struct{}
-	interrupt func()
+	done   chan struct{} // closed when result is set
+	result wire.Result
+	cancel chan struct{}
 }
 
-// obey carries out a frame from the server. What may take time runs aside, so
-// the next frame is not held up.
-func (k *keeper) obey(l *link, frame wire.Frame) {
+// interrupt cuts the step short. The caller holds mu.
+func (s *step) interrupt() {
+	select {
+	case <-s.cancel:
+	default:
+		close(s.cancel)
+	}
+}
+
+// handleOrder carries out a frame from the server. What may block runs as a job, so
+// that it holds up neither the mutex nor the next frame.
+func (k *keeper) handleOrder(l *link, frame wire.Frame) {
 	reply := func(r wire.Result) {
 		if frame.Sequence != 0 {
 			l.sender.Write(wire.Frame{Sequence: frame.Sequence, Message: &r}.Append)
 		}
 	}
+	replyAfter := func(work func() error) { k.startJob(func() { reply(resultOf(work())) }) }
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	l.silent = 0
+	l.silentBeats = 0
 
+	// An order for a process that has been released succeeds, unless it is a signal.
 	var result wire.Result
 	switch m := frame.Message.(type) {
 	case *wire.Run:
-		k.once(m.Call, m.Step, reply, func(cancel <-chan struct{}) wire.Result { return k.runCommand(m, [3]*os.File{}, cancel) })
+		k.once(m.Call, m.Step, reply, func(cancel <-chan struct{}) wire.Result { return k.runPlain(m, cancel) })
 		return
 	case *wire.Launch:
 		k.once(m.Run.Call, m.Run.Step, reply, func(cancel <-chan struct{}) wire.Result { return k.launch(m, cancel) })
@@ -50,22 +58,42 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 		p := k.processes[m.Process]
 		k.once(m.Call, m.Step, reply, func(<-chan struct{}) wire.Result { return p.signal(unix.Signal(m.Signal)) })
 		return
-	case *wire.Release:
-		k.release(m.Process, reply)
+	case *wire.Relisten:
+		replyAfter(k.relisten)
 		return
+	case *wire.Release:
+		if p := k.processes[m.Process]; p != nil {
+			k.release(p, reply)
+			return
+		}
 	case *wire.Flush:
-		if p := k.processes[m.Process]; p != nil && p.stdio.Unread(m.ExpectReaders) > 0 {
-			k.aside(func() {
-				p.stdio.Flush(m.ExpectReaders, m.Stall, m.Limit)
-				reply(wire.Result{})
+		if p := k.processes[m.Process]; p != nil {
+			replyAfter(func() error {
+				runAtMost(m.Limit, func() { p.stdio.Flush(m.ExpectReaders, m.Stall, m.Limit) })
+				return nil
 			})
 			return
+		}
+	case *wire.Resize:
+		if p := k.processes[m.Process]; p != nil {
+			replyAfter(func() error { return p.stdio.Resize(uint16(m.Width), uint16(m.Height)) })
+			return
+		}
+	case *wire.CloseStdin:
+		if p := k.processes[m.Process]; p != nil {
+			k.startJob(p.stdio.CloseStdin)
 		}
 
 	case *wire.Welcome:
 		l.pid = int(m.Pid)
+		// Both came with version 2.
+		if k.shutdown.serverReports = len(m.Rules) > 0; len(m.Rules) > 0 {
+			k.rules = m.Rules
+		}
 	case *wire.Pong:
-		l.pong()
+		l.handlePong()
+	case *wire.ShuttingDown:
+		k.handleServerSIGTERM()
 	case *wire.Commit:
 		k.commit(m)
 	case *wire.Interrupt:
@@ -78,14 +106,6 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 		if p := k.processes[m.Process]; p != nil {
 			p.samples = m.Files
 		}
-	case *wire.Resize:
-		if p := k.processes[m.Process]; p != nil {
-			result = outcome(p.stdio.Resize(uint16(m.Width), uint16(m.Height)))
-		}
-	case *wire.CloseStdin:
-		if p := k.processes[m.Process]; p != nil {
-			p.stdio.CloseStdin()
-		}
 	case *wire.Seal:
 		if p := k.processes[m.Process]; p != nil {
 			p.stdio.Seal()
@@ -95,7 +115,7 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 			result.Spooled += p.stdio.Spooled()
 		}
 	default:
-		result = outcome(errUnsupported)
+		result = resultOf(errUnsupported)
 	}
 	reply(result)
 }
@@ -116,7 +136,7 @@ func (k *keeper) commit(m *wire.Commit) {
 		}
 	}
 	if k.hasTasks() {
-		k.dismissedAt = time.Time{}
+		k.activeUntil = time.Time{}
 	}
 	for _, name := range m.Settled {
 		if p := k.processes[name]; p != nil {
@@ -124,7 +144,7 @@ func (k *keeper) commit(m *wire.Commit) {
 		}
 	}
 	k.finishCall(m.Call, m.Response)
-	k.leaveIfDone()
+	k.leaveIfUnused()
 }
 
 // once does work unless this step of the call has been begun before, and
@@ -140,35 +160,21 @@ func (k *keeper) once(callID uint64, name string, reply func(wire.Result), work 
 		return
 	}
 	s := &step{done: make(chan struct{}), cancel: make(chan struct{})}
-	s.interrupt = sync.OnceFunc(func() { close(s.cancel) })
 	if c != nil {
 		if c.steps == nil {
 			c.steps = map[string]*step{}
 		}
 		c.steps[name] = s
 	}
-	k.aside(func() {
+	k.startJob(func() {
 		s.result = work(s.cancel)
 		close(s.done)
 		reply(s.result)
 	})
 }
 
-// aside runs work in the background and keeps the keeper until it ends. The
-// caller holds mu.
-func (k *keeper) aside(work func()) {
-	k.busy++
-	go func() {
-		work()
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		k.busy--
-		k.leaveIfDone()
-	}()
-}
-
-// outcome turns an error, or nil, into a result.
-func outcome(err error) wire.Result {
+// resultOf turns an error, or nil, into a result.
+func resultOf(err error) wire.Result {
 	if err == nil {
 		return wire.Result{}
 	}
@@ -178,7 +184,7 @@ func outcome(err error) wire.Result {
 		result.Fault = wire.FaultUnsupported
 	case errors.Is(err, child.ErrExited):
 		result.Fault = wire.FaultGone
-	case errors.Is(err, errInterrupted):
+	case errors.Is(err, errInterrupted), errors.Is(err, child.ErrCanceled):
 		result.Fault = wire.FaultInterrupted
 	case errors.Is(err, descriptors.ErrExhausted), errors.Is(err, unix.EMFILE):
 		result.Fault = wire.FaultExhausted

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -13,16 +12,13 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/descriptors"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stdio"
 )
 
-const (
-	// spareDescriptors covers one launch, and what the running processes may need:
-	// spools, runtime calls, connections from containerd and to the server.
-	spareDescriptors = 48
-	// handoverWait is how long a launched process may take to become our child.
-	handoverWait = 5 * time.Second
-)
+// spareDescriptors covers one launch, and what the running processes may need:
+// spools, relays, runtime calls, connections from containerd and to the server.
+const spareDescriptors = 48
 
 // process is a container's init or an exec.
 type process struct {
@@ -30,22 +26,29 @@ type process struct {
 	journal string
 	child   *child.Child
 	stdio   *stdio.Set
-	close   func() // kills it and closes its stdio; waits if that has begun
 
 	// Guarded by the keeper's mutex.
 	samples []string
 	exit    *wire.Exited
-	settled bool
+	settled bool // a server has recorded the exit
 }
 
 func (p *process) signal(sig unix.Signal) wire.Result {
 	if p == nil {
-		return outcome(child.ErrExited)
+		return resultOf(child.ErrExited)
 	}
-	return outcome(p.child.Signal(sig))
+	return resultOf(p.child.Signal(sig))
 }
 
-// hasExited reports whether the named process has. The caller holds mu.
+// end kills the process if it lives, and delivers the rest of its output.
+func (p *process) end() {
+	if p.child != nil {
+		_ = p.child.Signal(unix.SIGKILL)
+	}
+	p.stdio.Drain()
+}
+
+// hasExited reports whether the named process has exited. The caller holds mu.
 func (k *keeper) hasExited(name string) bool {
 	p := k.processes[name]
 	return p != nil && p.exit != nil
@@ -54,30 +57,25 @@ func (k *keeper) hasExited(name string) bool {
 // launch has the runtime create a process, and adopts it.
 func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
 	if err := descriptors.Require(spareDescriptors); err != nil {
-		return outcome(err)
+		return resultOf(err)
 	}
-	streams, err := stdio.Open(m.Stdio, k.reaper, cancel)
+	streams, err := stdio.Open(m.Stdio, m.Run.Dir, k.reaper, cancel)
 	if err != nil {
-		return outcome(err)
+		return resultOf(err)
 	}
 	p := &process{name: m.Process, journal: m.Journal, stdio: streams}
-	p.close = sync.OnceFunc(func() {
-		if p.child != nil {
-			_ = p.child.Signal(unix.SIGKILL)
-		}
-		streams.Close()
-	})
 
 	watch := k.reaper.Watch()
 	defer watch.Close()
-	result := k.runCommand(&m.Run, streams.Files, cancel)
+	// An interruption kills the whole group, so that a failed launch leaves no process.
+	result := k.runCommand(&m.Run, streams.Files, cancel, (*child.Child).KillGroup)
 	succeeded := result.Fault == wire.FaultNone && result.WaitStatus == 0
 
-	// A runtime that failed may have left a process too, which must not go on
-	// unseen. More often it has reaped that, and there is nothing to wait for.
+	// A runtime that failed may have left a process too, which is adopted in order
+	// to kill it. Usually the runtime has reaped that, so it is not waited for.
 	var deadline time.Time
 	if succeeded {
-		deadline = time.Now().Add(handoverWait)
+		deadline = time.Now().Add(limits.Handover)
 	}
 	pid, err := readPid(m.PidFile)
 	if err == nil {
@@ -87,7 +85,7 @@ func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
 		err = streams.Start()
 	}
 	if succeeded && err != nil {
-		result = outcome(err)
+		result = resultOf(err)
 	}
 
 	k.mu.Lock()
@@ -95,11 +93,14 @@ func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
 	// The server may have given up on this launch, and would then never release the process.
 	select {
 	case <-cancel:
-		succeeded, result = false, outcome(errInterrupted)
+		succeeded, result = false, resultOf(errInterrupted)
 	default:
 	}
 	if !succeeded || err != nil || k.calls[m.Run.Call] == nil {
-		k.aside(p.close)
+		k.startJob(func() {
+			p.end()
+			p.stdio.Close()
+		})
 		return result
 	}
 	k.processes[p.name] = p
@@ -122,7 +123,8 @@ func readPid(path string) (int, error) {
 	return pid, nil
 }
 
-// observe journals and reports an exit. The reaper calls it.
+// observe journals and reports an exit. The reaper calls it with no lock held, and
+// reaps the process when it returns.
 func (k *keeper) observe(p *process, exit child.Exit) {
 	exited := &wire.Exited{
 		Process:    p.name,
@@ -135,15 +137,16 @@ func (k *keeper) observe(p *process, exit child.Exit) {
 	k.mu.Lock()
 	samples := p.samples
 	k.mu.Unlock()
-	for _, path := range samples {
-		content, _ := os.ReadFile(path)
-		exited.Samples = append(exited.Samples, string(content))
-	}
-	if p.journal != "" {
-		// The journal matters only if we die before the server has recorded the exit.
-		if err := os.WriteFile(p.journal, wire.Frame{Message: exited}.Append(nil), 0o600); err != nil && !os.IsNotExist(err) {
-			logf("journal an exit: %v", err)
+	if len(samples) > 0 {
+		var contents []string
+		if runAtMost(limits.ExitFile, func() { contents = readSamples(samples) }) {
+			exited.Samples = contents
 		}
+	}
+	// The journal matters only if the keeper dies before the server has recorded the
+	// exit. So on a stalled disk, reporting the exit is better than waiting.
+	if p.journal != "" && !runAtMost(limits.ExitFile, func() { writeJournal(p.journal, exited) }) {
+		logf("reporting an exit before it is in %s, whose file system has stalled", p.journal)
 	}
 
 	k.mu.Lock()
@@ -154,18 +157,30 @@ func (k *keeper) observe(p *process, exit child.Exit) {
 	}
 }
 
-// release forgets a process once its output is out. The caller holds mu.
-func (k *keeper) release(name string, reply func(wire.Result)) {
-	p := k.processes[name]
-	if p == nil {
-		reply(wire.Result{})
-		return
+func readSamples(paths []string) (contents []string) {
+	for _, path := range paths {
+		content, _ := os.ReadFile(path)
+		contents = append(contents, string(content))
 	}
-	k.aside(func() {
-		p.close()
+	return contents
+}
+
+func writeJournal(path string, exited *wire.Exited) {
+	if err := os.WriteFile(path, wire.Frame{Message: exited}.Append(nil), 0o600); err != nil && !os.IsNotExist(err) {
+		logf("journal an exit: %v", err)
+	}
+}
+
+// release forgets a process once its output is out. The caller holds mu.
+func (k *keeper) release(p *process, reply func(wire.Result)) {
+	k.startJob(func() {
+		p.end()
 		k.mu.Lock()
-		delete(k.processes, name)
+		delete(k.processes, p.name)
 		k.mu.Unlock()
 		reply(wire.Result{})
+		// The keeper stays for a stream that is blocked in the kernel. It could not
+		// finish exiting anyway, and a log file may yet get its last write.
+		p.stdio.Close()
 	})
 }

@@ -1,86 +1,74 @@
 package keeper
 
 import (
-	"bytes"
-	"os"
+	"fmt"
 	"time"
 
 	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
-// A server that owes the keeper something and is silent is replaced after a number
-// of heartbeats. Counting beats, not time, spares it when the machine was paused.
-const (
-	heartbeat = 500 * time.Millisecond
-	// stoppedBeats is for one that is stopped, and fits into State's deadline of 2 s.
-	stoppedBeats = 2
-	// asleepBeats is for one that has no thread running or waiting for a CPU.
-	asleepBeats = 7
-	// busyBeats is for any other. Killing a server that is only short of CPU would
-	// make every keeper start again, and the next server shorter of it.
-	busyBeats = 17 * asleepBeats
-	// lastWord is the time to read what a server sent just before it fell asleep.
-	lastWord = 20 * time.Millisecond
-)
-
-// watchdog is the state of a link's heartbeat.
+// watchdog is the state of a link's heartbeat, which runs only while the server
+// owes the keeper something. The keeper's mutex guards it.
 type watchdog struct {
-	timer    *time.Timer
-	watching bool
-	silent   int // heartbeats since the server's last message
+	timer       *time.Timer
+	timerSet    bool
+	silentBeats int // since the server's last message
 
-	pinging  bool // a Ping is unanswered
-	checking bool // a Pong is wanted although nothing else is
-	// The latest call when the last Ping was sent, and when the last answered one was.
-	pingedAfter, heardAfter uint64
+	pingPending bool // a Ping is unanswered
+	pongWanted  bool // the server owes a Pong, if nothing else
+	// The ID of the latest call when the last Ping was sent, and when the last answered one was.
+	callAtPing, callAtPong uint64
 }
 
-func (w *watchdog) pong() { w.heardAfter, w.pinging, w.checking = w.pingedAfter, false, false }
+func (w *watchdog) handlePong() {
+	w.callAtPong, w.pingPending, w.pongWanted = w.callAtPing, false, false
+}
 
 // checkServer makes sure that the server is alive, although nothing is asked of it.
+// The caller holds mu.
 func (k *keeper) checkServer() {
 	if k.link != nil {
-		k.link.checking = true
-		k.watch(k.link)
+		k.link.pongWanted = true
+		k.scheduleHeartbeat(k.link)
 	}
 }
 
-// watch starts the heartbeat, which runs only while the server owes us something.
-func (k *keeper) watch(l *link) {
-	if l.watching {
+func (k *keeper) scheduleHeartbeat(l *link) {
+	if l.timerSet {
 		return
 	}
-	l.watching = true
+	l.timerSet = true
 	if l.timer == nil {
-		l.timer = time.AfterFunc(heartbeat, func() { k.beat(l) })
+		l.timer = time.AfterFunc(limits.Heartbeat, func() { k.heartbeat(l) })
 	} else {
-		l.timer.Reset(heartbeat)
+		l.timer.Reset(limits.Heartbeat)
 	}
 }
 
-func (k *keeper) beat(l *link) {
+func (k *keeper) heartbeat(l *link) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	l.watching = false
+	l.timerSet = false
 	if k.link != l || !k.awaitsServer() {
-		l.silent = 0
+		l.silentBeats = 0
 		return
 	}
-	k.watch(l)
-	if l.silent++; l.silent == stoppedBeats || l.silent%asleepBeats == 0 {
-		go k.killIfHung(l, l.pid, l.silent)
+	k.scheduleHeartbeat(l)
+	if l.silentBeats++; l.silentBeats == limits.StoppedBeats || l.silentBeats%limits.AsleepBeats == 0 {
+		go k.replaceIfHung(l, l.pid, l.silentBeats)
 	}
-	if !l.pinging && l.pid != 0 {
-		l.pinging, l.pingedAfter = true, k.lastCall
+	if !l.pingPending && l.pid != 0 {
+		l.pingPending, l.callAtPing = true, k.lastCall
 		k.report(&wire.Ping{})
 	}
 }
 
 func (k *keeper) awaitsServer() bool {
 	for _, c := range k.calls {
-		// Every running container has a Wait, so one counts only until the
-		// server has shown life after getting it.
-		if c.Method != "Wait" || c.Abandoned || c.ID > k.link.heardAfter {
+		// Every running container has a long poll pending, so one counts only until
+		// the server has answered a Ping that followed it.
+		if !c.longPoll || c.Abandoned || c.ID > k.link.callAtPong {
 			return true
 		}
 	}
@@ -89,45 +77,35 @@ func (k *keeper) awaitsServer() bool {
 			return true
 		}
 	}
-	return k.link.pid == 0 || k.link.checking
+	return k.link.pid == 0 || k.link.pongWanted
 }
 
-// killIfHung judges a server that has been silent for some beats. The pid is zero
-// if it has never spoken.
-func (k *keeper) killIfHung(l *link, pid, beats int) {
+// replaceIfHung judges a server that has been silent for some beats. The pid is
+// zero if the server has not sent Welcome.
+func (k *keeper) replaceIfHung(l *link, pid, beats int) {
 	if pid == 0 {
-		pid, _ = l.launcher.dir.Pid()
+		pid, _ = k.serverDir.Pid()
 	}
-	states := threadStates(pid)
-	switch {
-	case bytes.ContainsRune(states, 'T'):
-	case beats >= asleepBeats && !bytes.ContainsRune(states, 'R'):
-	case beats >= busyBeats:
-	default:
+	states := readThreadStates(pid)
+	if states.stuck() && isDying(pid) {
+		// Its end of the connection stays open, although a successor may be serving.
+		k.cutLink(l, fmt.Errorf("process %d was killed but waits in the kernel, as on a frozen file system", pid))
 		return
 	}
-	time.Sleep(lastWord)
+	if hung := states.stopped() || beats >= limits.AsleepBeats && !states.runnable() || beats >= limits.BusyBeats; !hung {
+		return
+	}
+	time.Sleep(limits.ReadBeforeKill)
 	k.mu.Lock()
-	spoke := l.silent < beats
+	spoke := l.silentBeats < beats
 	k.mu.Unlock()
 	if spoke {
 		return
 	}
-	if err := l.launcher.dir.Kill(pid); err == nil {
+	if err := k.serverDir.Kill(pid); err == nil {
 		logf("killed the server (pid %d), which did not respond", pid)
-	} else if beats == busyBeats {
-		logf("the server does not respond, and cannot be replaced: %v", err)
+		k.cutLink(l, fmt.Errorf("process %d did not respond, and was killed", pid))
+	} else if beats%limits.BusyBeats == 0 {
+		k.serverUnavailable(fmt.Errorf("it does not respond, and cannot be replaced: %w", err))
 	}
-}
-
-// threadStates returns a letter for each thread of a process, as ps shows it.
-func threadStates(pid int) (states []byte) {
-	threads, _ := os.ReadDir(procPath(pid, "task"))
-	for _, thread := range threads {
-		stat, _ := os.ReadFile(procPath(pid, "task/"+thread.Name()+"/stat"))
-		if i := bytes.LastIndex(stat, []byte(") ")); i >= 0 && i+2 < len(stat) {
-			states = append(states, stat[i+2])
-		}
-	}
-	return states
 }

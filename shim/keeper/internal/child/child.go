@@ -2,12 +2,13 @@
 //
 // Starting, signalling and reaping share one lock. An unreaped child's pid
 // cannot be reused, so no signal reaches a bystander and no exit goes to the
-// wrong process.
+// wrong process. The lock is not held while an exit is observed.
 package child
 
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"sync"
@@ -15,12 +16,16 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
-const adoptRetry = 5 * time.Millisecond
-
-// ErrExited reports a signal to a child that has exited.
-var ErrExited = errors.New("process already finished")
+var (
+	// ErrExited reports a signal to a child that has exited.
+	ErrExited = errors.New("process already finished")
+	// ErrCanceled reports that the caller gave up before the program was started.
+	ErrCanceled = errors.New("its file system did not respond in time")
+)
 
 // Exit is how and when a child ended.
 type Exit struct {
@@ -45,7 +50,15 @@ type Child struct {
 type Reaper struct {
 	mu       sync.Mutex
 	children map[int]*Child
-	watches  []*Watch
+	watches  []*Watch // oldest first
+	// strays has the exits of unknown children since the oldest watch began.
+	strays     map[int]stray
+	strayCount uint64
+}
+
+type stray struct {
+	exit   Exit
+	number uint64 // the value of strayCount before it
 }
 
 // NewReaper makes this process the parent of its orphaned descendants.
@@ -53,11 +66,22 @@ func NewReaper() (*Reaper, error) {
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return nil, fmt.Errorf("become a subreaper: %w", err)
 	}
-	return &Reaper{children: map[int]*Child{}}, nil
+	return &Reaper{children: map[int]*Child{}, strays: map[int]stray{}}, nil
 }
 
-// Start starts a program.
-func (r *Reaper) Start(path string, argv []string, attr *syscall.ProcAttr) (*Child, error) {
+// Start starts a program, unless cancel is closed while its files are out of reach.
+func (r *Reaper) Start(path string, argv []string, attr *syscall.ProcAttr, cancel <-chan struct{}) (*Child, error) {
+	reached := make(chan struct{})
+	go func() {
+		touch(path, attr.Dir)
+		close(reached)
+	}()
+	select {
+	case <-reached:
+	case <-cancel:
+		return nil, &os.PathError{Op: "start", Path: argv[0], Err: ErrCanceled}
+	}
+
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	pid, err := syscall.ForkExec(path, argv, attr)
@@ -67,39 +91,56 @@ func (r *Reaper) Start(path string, argv []string, attr *syscall.ProcAttr) (*Chi
 	return r.track(pid, nil), nil
 }
 
+// touch waits for whatever would block a new child's chdir and exec, such as a hung
+// network file system. Go suspends the forking thread until the exec without giving
+// up its processor, so a wait at that point would stop the whole keeper.
+func touch(program, dir string) {
+	var stat unix.Stat_t
+	_ = unix.Stat(dir, &stat)
+	if unix.Stat(program, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG {
+		return
+	}
+	if f, err := os.Open(program); err == nil {
+		_, _ = f.Read(make([]byte, 1))
+		_ = f.Close()
+	}
+}
+
 func (r *Reaper) track(pid int, observe func(Exit)) *Child {
 	c := &Child{Pid: pid, Done: make(chan struct{}), reaper: r, observe: observe}
 	r.children[pid] = c
 	return c
 }
 
-// Reap collects every child that has exited. Call it on SIGCHLD.
+// Reap collects every child that has exited. One goroutine calls it on each SIGCHLD.
 func (r *Reaper) Reap() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for {
-		exit, err := peek(unix.P_ALL, 0)
-		if err != nil || exit.Pid == 0 {
-			return
-		}
-		if c := r.children[exit.Pid]; c != nil {
-			r.finish(c, exit)
-		} else {
-			for _, w := range r.watches {
-				w.strays[exit.Pid] = exit
-			}
-		}
-		_, _ = unix.Wait4(exit.Pid, nil, unix.WNOHANG, nil)
+	for r.reapOne() {
 	}
 }
 
-func (r *Reaper) finish(c *Child, exit Exit) {
-	delete(r.children, c.Pid)
-	c.Exit = exit
-	if c.observe != nil {
-		c.observe(exit)
+func (r *Reaper) reapOne() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	exit, err := peek(unix.P_ALL, 0)
+	if err != nil || exit.Pid == 0 {
+		return false
 	}
-	close(c.Done)
+	if c := r.children[exit.Pid]; c != nil {
+		if c.observe != nil {
+			// The zombie keeps its pid meanwhile, so a signal to it is harmless.
+			r.mu.Unlock()
+			c.observe(exit)
+			r.mu.Lock()
+		}
+		delete(r.children, c.Pid)
+		c.Exit = exit
+		close(c.Done)
+	} else if len(r.watches) > 0 {
+		r.strays[exit.Pid] = stray{exit, r.strayCount}
+		r.strayCount++
+	}
+	_, _ = unix.Wait4(exit.Pid, nil, unix.WNOHANG, nil)
+	return true
 }
 
 // Signal signals the child.
@@ -120,56 +161,55 @@ func (c *Child) kill(target int, sig unix.Signal) error {
 // Watch remembers the exits of unknown children while a runtime runs: the
 // process that it creates can end before the runtime has told us its pid.
 type Watch struct {
-	reaper *Reaper
-	strays map[int]Exit
+	reaper     *Reaper
+	firstStray uint64 // the number of the first stray that it can see
 }
 
 // Watch starts a Watch. Close it when the runtime's process is adopted.
 func (r *Reaper) Watch() *Watch {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	w := &Watch{reaper: r, strays: map[int]Exit{}}
+	w := &Watch{reaper: r, firstStray: r.strayCount}
 	r.watches = append(r.watches, w)
 	return w
 }
 
 // Adopt takes on a process that became our child during the watch. It calls
 // observe with the exit, before the process is reaped unless it already has been.
-// The Reaper is locked meanwhile.
+// No other child is reaped meanwhile, so observe must return soon.
 //
 // A runtime's helper may outlive the runtime, and be the parent for a moment
 // longer. The kernel does not announce a new parent, so Adopt tries until the deadline.
 func (w *Watch) Adopt(pid int, deadline time.Time, observe func(Exit)) (*Child, error) {
 	for {
-		// Whoever gets the number of a process that another has reaped is not the one.
+		// If another parent has reaped it, a later process with this pid is not the one.
 		gone := errors.Is(unix.Kill(pid, 0), unix.ESRCH)
-		c, err := w.adopt(pid, observe)
+		c, reaped, err := w.adopt(pid, observe)
+		if reaped {
+			observe(c.Exit)
+			close(c.Done)
+		}
 		if err == nil || gone || time.Now().After(deadline) {
 			return c, err
 		}
-		time.Sleep(adoptRetry)
+		time.Sleep(limits.HandoverCheck)
 	}
 }
 
-func (w *Watch) adopt(pid int, observe func(Exit)) (*Child, error) {
+func (w *Watch) adopt(pid int, observe func(Exit)) (c *Child, reaped bool, err error) {
 	r := w.reaper
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	// A present child outranks a stray, which had the number before it.
+	// If a child has the pid now, a stray with the same pid was an earlier process.
 	if _, err := peek(unix.P_PID, pid); err == nil && r.children[pid] == nil {
-		return r.track(pid, observe), nil
+		return r.track(pid, observe), false, nil
 	}
-	exit, ok := w.strays[pid]
-	if !ok {
-		return nil, fmt.Errorf("process %d is not a new child of the shim", pid)
+	s, ok := r.strays[pid]
+	if !ok || s.number < w.firstStray {
+		return nil, false, fmt.Errorf("process %d is not a new child of the shim", pid)
 	}
-	for _, other := range r.watches {
-		delete(other.strays, pid)
-	}
-	c := &Child{Pid: pid, Done: make(chan struct{}), Exit: exit, reaper: r}
-	observe(exit)
-	close(c.Done)
-	return c, nil
+	delete(r.strays, pid)
+	return &Child{Pid: pid, Done: make(chan struct{}), Exit: s.exit, reaper: r}, true, nil
 }
 
 // Close ends the watch.
@@ -177,5 +217,8 @@ func (w *Watch) Close() {
 	r := w.reaper
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.watches = slices.DeleteFunc(r.watches, func(other *Watch) bool { return other == w })
+	i := slices.Index(r.watches, w)
+	if r.watches = slices.Delete(r.watches, i, i+1); i == 0 {
+		maps.DeleteFunc(r.strays, func(_ int, s stray) bool { return len(r.watches) == 0 || s.number < r.watches[0].firstStray })
+	}
 }

@@ -18,7 +18,7 @@ import (
 
 func shell(t *testing.T, r *Reaper, script string) *Child {
 	t.Helper()
-	c, err := r.Start("/bin/sh", []string{"sh", "-c", script}, &syscall.ProcAttr{Dir: t.TempDir(), Env: os.Environ()})
+	c, err := r.Start("/bin/sh", []string{"sh", "-c", script}, &syscall.ProcAttr{Dir: t.TempDir(), Env: os.Environ()}, nil)
 	require.NoError(t, err)
 	return c
 }

@@ -5,6 +5,8 @@ package frames
 import (
 	"bufio"
 	"encoding/binary"
+	"fmt"
+	"io"
 	"time"
 
 	"github.com/sandboxshim/sandboxshim/internal/wire"
@@ -38,8 +40,17 @@ type Request struct {
 	Timeout                  time.Duration
 }
 
-// ReadRequest reads the next request, and skips frames of other types as a
-// ttrpc server does.
+// Refusal is the error for a request that is too large or malformed. The caller
+// sends the response and reads on, as a ttrpc server does.
+type Refusal struct {
+	Stream  uint32
+	Code    Code
+	Message string
+}
+
+func (r *Refusal) Error() string { return r.Message }
+
+// ReadRequest reads the next request, and skips frames of other types.
 func ReadRequest(r *bufio.Reader) (Request, error) {
 	for {
 		header, err := wire.Take(r, headerSize)
@@ -48,7 +59,10 @@ func ReadRequest(r *bufio.Reader) (Request, error) {
 		}
 		size, stream, frameType := binary.BigEndian.Uint32(header), binary.BigEndian.Uint32(header[4:]), header[8]
 		if size > maxBody {
-			return Request{}, wire.ErrOversized
+			if _, err := io.CopyN(io.Discard, r, int64(size)); err != nil {
+				return Request{}, err
+			}
+			return Request{}, &Refusal{stream, ResourceExhausted, fmt.Sprintf("the request has %d bytes, and the maximum message size is %d", size, maxBody)}
 		}
 		body, err := wire.Take(r, int(size))
 		if err != nil {
@@ -65,7 +79,7 @@ func parseRequest(stream uint32, body []byte) (Request, error) {
 	for len(body) > 0 {
 		f, rest, err := wire.NextField(body)
 		if err != nil {
-			return Request{}, err
+			return Request{}, &Refusal{stream, InvalidArgument, "the request is not a valid ttrpc message"}
 		}
 		body = rest
 		switch f.Number {
@@ -95,8 +109,10 @@ type Code uint64
 
 // The errors that a keeper gives by itself.
 const (
-	NotFound    Code = 5
-	Unavailable Code = 14
+	InvalidArgument   Code = 3
+	NotFound          Code = 5
+	ResourceExhausted Code = 8
+	Unavailable       Code = 14
 )
 
 // Failure encodes a response with an error.

@@ -15,8 +15,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/wrapperspb"
-
-	"github.com/sandboxshim/sandboxshim/internal/wire"
 )
 
 func frame(frameType byte, body []byte) []byte {
@@ -55,10 +53,20 @@ func TestFramesThatAreNotRequests(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, Request{Stream: 7, Timeout: 5}, req)
 
-	_, err = read([]byte{0, 0x40, 0, 1, 0, 0, 0, 1, typeRequest, 0})
-	require.ErrorIs(t, err, wire.ErrOversized)
-	_, err = read(frame(typeRequest, []byte{10, 200}))
-	require.ErrorIs(t, err, wire.ErrMalformed)
+}
+
+func TestBadRequestIsRefusedAndTheNextIsRead(t *testing.T) {
+	for code, body := range map[Code][]byte{ResourceExhausted: make([]byte, maxBody+1), InvalidArgument: {10, 200}} {
+		r := bufio.NewReader(bytes.NewReader(append(frame(typeRequest, body), frame(typeRequest, []byte{requestTimeout << 3, 5})...)))
+		_, err := ReadRequest(r)
+		var refusal *Refusal
+		require.ErrorAs(t, err, &refusal)
+		assert.Equal(t, code, refusal.Code)
+		assert.EqualValues(t, 7, refusal.Stream)
+		next, err := ReadRequest(r)
+		require.NoError(t, err)
+		assert.Equal(t, Request{Stream: 7, Timeout: 5}, next)
+	}
 }
 
 // Whatever the real library takes for a request must mean the same here.

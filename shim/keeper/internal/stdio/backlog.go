@@ -1,57 +1,66 @@
 package stdio
 
 import (
+	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
-// Spooled returns the number of bytes that wait on disk for a reader.
-func (s *Set) Spooled() (n int64) {
-	for _, fifo := range s.fifos {
-		n += fifo.spool.size.Load()
-	}
-	return n
+// epoch lets an instant of the monotonic clock be stored as a number.
+var epoch = time.Now()
+
+// progress is when a process's output last moved.
+type progress struct{ sinceEpoch atomic.Int64 }
+
+func (p *progress) note() { p.sinceEpoch.Store(int64(time.Since(epoch))) }
+
+// age returns how long the output has stood still.
+func (p *progress) age() time.Duration {
+	return time.Since(epoch) - time.Duration(p.sinceEpoch.Load())
 }
 
-// Unread measures the output that readers have yet to get, and is zero when
-// there is none. A stream that has no reader counts only if one is expected.
-func (s *Set) Unread(expectReaders bool) int64 {
-	n := int64(s.copying.Load())
-	for _, o := range s.fifos {
-		if expectReaders || o.hasReader() {
-			n += o.backlog()
+// Spooled returns the number of bytes that wait on disk for a reader. It never blocks.
+func (s *Set) Spooled() (n int64) {
+	for _, out := range s.outputs {
+		if out.fifo != nil {
+			n += out.fifo.spool.size.Load()
 		}
 	}
 	return n
 }
 
-// Flush waits until nothing is unread, or nothing has moved for stall, or for limit.
+// backlog reports whether readers have yet to get some of the output, and how many
+// bytes of it are in the FIFOs. A FIFO with no reader counts only if one is expected.
+func (s *Set) backlog(expectReaders bool) (exists bool, inFIFOs int) {
+	// A terminal does not show what it has in flight, so it counts until it has ended.
+	exists = s.copyingTerminal.Load()
+	for _, out := range s.outputs {
+		switch {
+		case closed(out.delivered):
+		case out.fifo == nil:
+			exists = exists || out.source.hasBacklog()
+		case expectReaders || hasReader(out.destination):
+			exists = exists || out.fifo.hasBacklog()
+			inFIFOs += unread(out.destination)
+		}
+	}
+	return exists, inFIFOs
+}
+
+// Flush waits until the readers have all the output so far, or none has moved for
+// stall, or for limit. A reader that holds its FIFO's lock can block it for longer.
 func (s *Set) Flush(expectReaders bool, stall, limit time.Duration) {
 	began := time.Now()
-	before, progress := int64(0), began
-	for interval := 100 * time.Microsecond; time.Since(began) < limit; interval = min(2*interval, 10*time.Millisecond) {
-		left := s.Unread(expectReaders)
-		if left != before {
-			before, progress = left, time.Now()
+	before, changed := 0, began
+	for interval := limits.MinEmptyCheck; time.Since(began) < limit; interval = min(2*interval, limits.MaxEmptyCheck) {
+		exists, inFIFOs := s.backlog(expectReaders)
+		if inFIFOs != before {
+			before, changed = inFIFOs, time.Now()
 		}
-		if left == 0 || time.Since(progress) > stall {
+		if !exists || min(time.Since(changed), s.progress.age()) > stall {
 			return
 		}
 		time.Sleep(interval)
 	}
 }
-
-func (o *fifoOutput) hasReader() (has bool) {
-	unixsock.Control(o.fifo, func(fd int) { has = poll(fd, 0)&unix.POLLERR == 0 })
-	return has
-}
-
-// backlog counts in the order of the flow, so that no byte slips past.
-func (o *fifoOutput) backlog() int64 {
-	return int64(unread(o.source.file)) + o.spool.size.Load() + int64(unread(o.fifo))
-}
-
-func (o *fifoOutput) hasBacklog() bool { return o.backlog() > 0 }

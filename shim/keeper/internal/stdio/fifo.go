@@ -4,20 +4,12 @@ import (
 	"errors"
 	"io"
 	"os"
-	"strconv"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
-)
 
-const (
-	// stallLimit is how long a reader may make no progress once the process is released.
-	stallLimit = 5 * time.Second
-	// retryPause follows a failure of the disk.
-	retryPause = time.Second
-	// A stream that has carried bulkAfter bytes gets larger pipes, which wake its ends less often.
-	bulkAfter    = 16 << 20
-	bulkPipeSize = 256 << 10
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
 var (
@@ -26,31 +18,38 @@ var (
 )
 
 // fifoOutput moves a process's output to a FIFO, or to a spool while the FIFO
-// has no reader.
+// has no reader. The oldest bytes are in the FIFO, the next in the spool, then
+// the relay, and the newest in the source.
 //
 // It holds only the FIFO's write end. That keeps what is in the FIFO when a
 // reader dies, and lets the reader's absence show as EPIPE.
 type fifoOutput struct {
 	source   *source
-	fifo     *os.File
+	relay    relay
 	spool    spool
+	fifo     *os.File
 	released <-chan struct{}
-	// summon, if set, is called when there is output and no reader.
-	summon func()
+	progress *progress
+	// wantReader, if set, is called when there is output and no reader.
+	wantReader func()
 
-	ended bool // the source has
-	moved int  // up to bulkAfter
+	sourceEnded bool
 }
 
+// run returns when a reader has all the output. Once the process is released, it
+// also returns when the reader is gone or has stalled.
 func (o *fifoOutput) run() {
 	defer o.spool.discard()
+	defer o.relay.close()
 	for {
 		var err error
 		switch {
 		case !o.spool.empty():
 			err = o.spool.drain(descriptor(o.fifo))
-		case !o.ended:
-			err = o.take(o.splice)
+		case o.relay.size > 0:
+			err = o.drainRelay(o.spliceToFIFO)
+		case !o.sourceEnded:
+			err = o.fillRelay()
 		default:
 			if err = o.awaitEmpty(); err == nil {
 				return
@@ -61,47 +60,55 @@ func (o *fifoOutput) run() {
 		}
 		switch {
 		case err == nil:
+			o.progress.note()
 		case closed(o.released):
 			return
 		case errors.Is(err, unix.EPIPE):
 			o.spoolUntilReader()
 		default:
-			pause(retryPause, o.released)
+			pause(limits.StreamRetry, o.released)
 		}
 	}
 }
 
-// wake makes the goroutine notice that it has been released.
-func (o *fifoOutput) wake() { _ = o.fifo.SetWriteDeadline(time.Now().Add(stallLimit)) }
+// limitStall bounds the current or next wait for room in the FIFO.
+func (o *fifoOutput) limitStall() { _ = o.fifo.SetWriteDeadline(time.Now().Add(limits.Drain)) }
 
-func (o *fifoOutput) take(move func(fd, limit int) (int, error)) error {
-	_, err := o.source.take(move)
-	o.ended = errors.Is(err, io.EOF)
-	if o.ended || errors.Is(err, errWoken) {
+// fillRelay waits for output, and returns early if the source is woken.
+func (o *fifoOutput) fillRelay() error {
+	wasBulk := o.relay.isBulk()
+	_, err := o.source.take(o.relay.fill)
+	if o.relay.isBulk() && !wasBulk {
+		for _, pipe := range []int{descriptor(o.source.file), o.relay.ends[0], descriptor(o.fifo)} {
+			// This fails at the user's limit for pipes, and the stream goes on as it was.
+			_, _ = unix.FcntlInt(uintptr(pipe), unix.F_SETPIPE_SZ, bulkPipeSize)
+		}
+	}
+	o.sourceEnded = errors.Is(err, io.EOF)
+	if o.sourceEnded || errors.Is(err, errWoken) {
 		return nil
 	}
 	return err
 }
 
-func (o *fifoOutput) splice(pipe, limit int) (int, error) {
-	n, err := unix.Splice(pipe, nil, descriptor(o.fifo), nil, limit, unix.SPLICE_F_NONBLOCK)
-	if errors.Is(err, unix.EAGAIN) && poll(pipe, unix.POLLIN) != 0 {
+func (o *fifoOutput) drainRelay(move func(pipe, limit int) (int, error)) error {
+	err := o.relay.drain(move)
+	o.source.inTransit.Store(o.relay.size > 0)
+	return err
+}
+
+func (o *fifoOutput) spliceToFIFO(pipe, limit int) (int, error) {
+	n, err := splice(pipe, descriptor(o.fifo), nil, limit)
+	if errors.Is(err, unix.EAGAIN) {
 		err = errFull
 	}
-	if err == nil && o.moved < bulkAfter {
-		if o.moved += int(n); o.moved >= bulkAfter {
-			// This fails at the user's limit for pipes, and the stream goes on as it was.
-			_, _ = unix.FcntlInt(uintptr(pipe), unix.F_SETPIPE_SZ, bulkPipeSize)
-			_, _ = unix.FcntlInt(uintptr(descriptor(o.fifo)), unix.F_SETPIPE_SZ, bulkPipeSize)
-		}
-	}
-	return int(n), err
+	return n, err
 }
 
 // awaitRoom waits until the FIFO can be written or has lost its reader.
 func (o *fifoOutput) awaitRoom() error {
 	if closed(o.released) {
-		o.wake()
+		o.limitStall()
 	}
 	raw, err := o.fifo.SyscallConn()
 	if err != nil {
@@ -111,56 +118,49 @@ func (o *fifoOutput) awaitRoom() error {
 }
 
 // awaitEmpty waits until a reader has all the output, so that closing the FIFO
-// tells it of the end and loses nothing. The kernel has no event for an empty
-// pipe, so this looks at growing intervals.
+// tells it of the end and loses nothing.
 func (o *fifoOutput) awaitEmpty() error {
-	before, progress := 0, time.Now()
-	for interval := 100 * time.Microsecond; ; interval = min(2*interval, time.Second) {
+	before, changed := 0, time.Now()
+	for interval := limits.MinEmptyCheck; ; interval = min(2*interval, limits.IdleEmptyCheck) {
 		left := unread(o.fifo)
 		switch {
-		case !o.hasReader():
+		case !hasReader(o.fifo):
 			return unix.EPIPE
 		case left == 0:
 			return nil
 		case !closed(o.released):
-			progress = time.Now()
 			pause(interval, o.released)
+			changed = time.Now()
 			continue
 		case left != before:
-			before, progress = left, time.Now()
-		case time.Since(progress) > stallLimit:
+			before, changed = left, time.Now()
+			o.progress.note()
+		case time.Since(changed) > limits.Drain:
 			return errStalled
 		}
-		time.Sleep(min(interval, 10*time.Millisecond))
+		time.Sleep(min(interval, limits.MaxEmptyCheck))
 	}
 }
 
-// spoolUntilReader returns when the FIFO has been opened for reading, or the
-// process is released.
+// spoolUntilReader returns when the FIFO may have a reader, or the process is released.
 func (o *fifoOutput) spoolUntilReader() {
-	// Opening a FIFO for writing blocks until it has a reader. That costs a
-	// thread for the while, but neither polling nor an inotify instance.
 	arrived := make(chan struct{})
-	go func() {
-		if fd, err := reopen(o.fifo, unix.O_WRONLY); err == nil {
-			_ = unix.Close(fd)
-		} else {
-			pause(retryPause, o.released)
-		}
+	stop := watchForReader(o.fifo, sync.OnceFunc(func() {
 		close(arrived)
 		o.source.wake()
-	}()
+	}))
+	defer stop()
 
 	for !closed(arrived) && !closed(o.released) {
-		if o.summon != nil && o.hasBacklog() {
-			o.summon()
+		if o.wantReader != nil && o.hasBacklog() {
+			o.wantReader()
 		}
 		var retry <-chan time.Time
-		if !o.ended && !o.spool.full() {
-			if o.take(o.spool.fill) == nil {
+		if o.relay.size > 0 && !o.spool.full() || o.relay.size == 0 && !o.sourceEnded {
+			if o.stepTowardsSpool() == nil {
 				continue
 			}
-			retry = time.After(retryPause)
+			retry = time.After(limits.StreamRetry)
 		}
 		select {
 		case <-arrived:
@@ -168,24 +168,17 @@ func (o *fifoOutput) spoolUntilReader() {
 		case <-retry:
 		}
 	}
-
-	// Be the reader for a moment, to get the thread back.
-	for !closed(arrived) {
-		if fd, err := reopen(o.fifo, unix.O_RDONLY|unix.O_NONBLOCK); err == nil {
-			<-arrived
-			_ = unix.Close(fd)
-		} else {
-			pause(retryPause, arrived)
-		}
-	}
 }
 
-// reopen opens a FIFO again, even if its path is gone or names another.
-func reopen(f *os.File, flags int) (int, error) {
-	for {
-		fd, err := unix.Open("/proc/self/fd/"+strconv.Itoa(descriptor(f)), flags|unix.O_CLOEXEC, 0)
-		if !errors.Is(err, unix.EINTR) {
-			return fd, err
-		}
+func (o *fifoOutput) stepTowardsSpool() error {
+	if o.relay.size == 0 {
+		return o.fillRelay()
 	}
+	return o.drainRelay(o.spool.fill)
+}
+
+// hasBacklog reports whether any output has yet to be read. It looks in the order
+// of the flow, so that no byte slips past.
+func (o *fifoOutput) hasBacklog() bool {
+	return o.source.hasBacklog() || !o.spool.empty() || unread(o.fifo) > 0
 }

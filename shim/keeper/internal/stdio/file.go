@@ -5,6 +5,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
 // openOutput opens a FIFO or file for writing, without waiting for a reader.
@@ -29,21 +31,24 @@ func openOutput(path string) (f *os.File, isFIFO bool, err error) {
 	return f, true, err
 }
 
-// patientWriter retries a file that cannot be written, as on a full disk. The
+// retryingWriter retries a file that cannot be written, as on a full disk. The
 // process meets back-pressure meanwhile, and loses nothing.
-type patientWriter struct {
+type retryingWriter struct {
 	file     *os.File
 	released <-chan struct{}
+	progress *progress
 }
 
-func (w patientWriter) Write(p []byte) (int, error) {
+func (w retryingWriter) Write(p []byte) (int, error) {
 	var written int
 	for {
 		n, err := w.file.Write(p[written:])
-		written += n
+		if written += n; n > 0 {
+			w.progress.note()
+		}
 		if err == nil || closed(w.released) {
 			return written, err
 		}
-		pause(retryPause, w.released)
+		pause(limits.StreamRetry, w.released)
 	}
 }

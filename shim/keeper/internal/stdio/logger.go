@@ -13,22 +13,14 @@ import (
 
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
-)
-
-const (
-	// A released logger has this long to finish by itself, and then this long after SIGTERM.
-	loggerGrace     = 250 * time.Millisecond
-	loggerTermGrace = 12 * time.Second
-
-	// The pause before a logger is started again grows between these.
-	minLoggerPause = 100 * time.Millisecond
-	maxLoggerPause = 5 * time.Second
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
 // logger is a program that reads a process's output FIFOs. If it quits, it is
 // started again once there is output for it.
 type logger struct {
 	spec   wire.Logger
+	dir    string
 	reaper *child.Reaper
 	// paths are O_PATH handles on stdout and stderr, which count as neither reader nor writer.
 	paths   [2]*os.File
@@ -38,7 +30,8 @@ type logger struct {
 	process *child.Child
 }
 
-func (l *logger) summon() {
+// requestRestart asks supervise to start the program again, once it has quit.
+func (l *logger) requestRestart() {
 	select {
 	case l.wanted <- struct{}{}:
 	default:
@@ -47,7 +40,7 @@ func (l *logger) summon() {
 
 // start starts the program and waits until it is ready.
 func (l *logger) start(cancel <-chan struct{}) error {
-	ready, err := l.spawn()
+	ready, err := l.spawn(cancel)
 	if err != nil {
 		return fmt.Errorf("logging binary: %w", err)
 	}
@@ -70,7 +63,7 @@ func (l *logger) start(cancel <-chan struct{}) error {
 	return fmt.Errorf("logging binary %s did not call ready: %w", l.spec.Path, err)
 }
 
-func (l *logger) spawn() (ready *os.File, err error) {
+func (l *logger) spawn(cancel <-chan struct{}) (ready *os.File, err error) {
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
@@ -96,10 +89,11 @@ func (l *logger) spawn() (ready *os.File, err error) {
 	defer signal.Close()
 
 	process, err := l.reaper.Start(l.spec.Path, append([]string{l.spec.Path}, l.spec.Args...), &syscall.ProcAttr{
+		Dir:   l.dir,
 		Env:   l.spec.Env,
 		Files: append(files, signal.Fd()),
 		Sys:   &syscall.SysProcAttr{Setpgid: true},
-	})
+	}, cancel)
 	if err != nil {
 		_ = ready.Close()
 		return nil, err
@@ -110,7 +104,7 @@ func (l *logger) spawn() (ready *os.File, err error) {
 
 // supervise restarts the logger as needed, until the process is released.
 func (l *logger) supervise(released <-chan struct{}) {
-	for interval := minLoggerPause; ; interval = min(2*interval, maxLoggerPause) {
+	for interval := limits.MinLoggerPause; ; interval = min(2*interval, limits.MaxLoggerPause) {
 		started := time.Now()
 		for _, condition := range []<-chan struct{}{l.process.Done, l.wanted} {
 			select {
@@ -119,26 +113,26 @@ func (l *logger) supervise(released <-chan struct{}) {
 				return
 			}
 		}
-		if time.Since(started) > 2*maxLoggerPause {
-			interval = minLoggerPause
+		if time.Since(started) > 2*limits.MaxLoggerPause {
+			interval = limits.MinLoggerPause
 		}
 		if !pause(interval, released) {
 			return
 		}
-		// The summons may date from before the last start.
+		// The request may date from before the last start, whose program took the output.
 		if slices.ContainsFunc(l.outputs, (*fifoOutput).hasBacklog) && l.start(released) != nil {
-			l.summon()
+			l.requestRestart()
 		}
 	}
 }
 
 // stop ends the logger, whose input has ended.
 func (l *logger) stop() {
-	if l.process == nil || !pause(loggerGrace, l.process.Done) {
+	if l.process == nil || !pause(limits.LoggerExit, l.process.Done) {
 		return
 	}
 	_ = l.process.Signal(unix.SIGTERM)
-	if pause(loggerTermGrace, l.process.Done) {
+	if pause(limits.LoggerTerm, l.process.Done) {
 		_ = l.process.KillGroup()
 	}
 }

@@ -35,13 +35,15 @@ var buffers = sync.Pool{New: func() any { return new(buffer) }}
 type source struct {
 	file   *os.File
 	sealed atomic.Bool
+	// inTransit is set from before bytes are taken until the taker has passed them on.
+	inTransit atomic.Bool
 
 	counting bool // the seal has been noticed
 	left     int  // what may still be read after the seal
 }
 
-// seal ends the source when it next runs empty. A writer that never pauses
-// cannot put that off for long.
+// seal ends the source when it next runs empty, or after about as many bytes as
+// it holds now if its writer never pauses. It never blocks.
 func (s *source) seal() {
 	s.sealed.Store(true)
 	s.wake()
@@ -50,14 +52,21 @@ func (s *source) seal() {
 // wake makes the current or next take return errWoken.
 func (s *source) wake() { _ = s.file.SetReadDeadline(longAgo) }
 
-// take calls move, a read-like system call, until it does not fail for want of
-// input. It returns io.EOF at the end.
+// hasBacklog reports whether bytes wait in the source or are in transit. It never blocks.
+func (s *source) hasBacklog() bool { return holds(s.file, unix.POLLIN) || s.inTransit.Load() }
+
+// take waits for input and calls move, a system call like read. It returns io.EOF
+// at the end. After a success the caller must clear inTransit.
 func (s *source) take(move func(fd, limit int) (int, error)) (n int, err error) {
 	raw, err := s.file.SyscallConn()
 	if err != nil {
 		return 0, io.EOF
 	}
 	waitErr := raw.Read(func(fd uintptr) bool {
+		// Polling is the one operation on a pipe that does not need its lock.
+		if poll(int(fd), unix.POLLIN) == 0 {
+			return s.sealed.Load()
+		}
 		limit := maxMove
 		if s.sealed.Load() {
 			if !s.counting {
@@ -65,7 +74,9 @@ func (s *source) take(move func(fd, limit int) (int, error)) (n int, err error) 
 			}
 			limit = min(limit, s.left)
 		}
+		s.inTransit.Store(true)
 		n, err = move(int(fd), limit)
+		s.inTransit.Store(n > 0)
 		if errors.Is(err, unix.EAGAIN) {
 			n, err = 0, nil
 			return s.counting
@@ -105,6 +116,7 @@ func (s *source) copyTo(w io.Writer) {
 		if err == nil {
 			_, err = w.Write(buf[:n])
 			buffers.Put(buf)
+			s.inTransit.Store(false)
 		}
 		if err != nil && !errors.Is(err, errWoken) {
 			return
@@ -129,7 +141,13 @@ func poll(fd int, events int16) int16 {
 	}
 }
 
-// descriptor is for use by the goroutine that will close f.
+// holds reports whether an event holds for a file now. None holds for a closed one.
+func holds(f *os.File, event int16) (result bool) {
+	unixsock.Control(f, func(fd int) { result = poll(fd, event)&event != 0 })
+	return result
+}
+
+// descriptor returns f's number. The caller must know that nobody closes f meanwhile.
 func descriptor(f *os.File) int { return int(unixsock.Descriptor(f)) }
 
 func closed(c <-chan struct{}) bool {

@@ -23,14 +23,9 @@ type spool struct {
 func (s *spool) empty() bool { return s.size.Load() == 0 }
 func (s *spool) full() bool  { return s.size.Load() >= s.limit }
 
-// fill moves up to limit bytes from a pipe into the spool, which must not be full.
+// fill moves up to limit bytes from a pipe that has some into the spool, which
+// must not be full.
 func (s *spool) fill(pipe, limit int) (int, error) {
-	switch events := poll(pipe, unix.POLLIN); {
-	case events == 0:
-		return 0, unix.EAGAIN
-	case events&unix.POLLIN == 0:
-		return 0, nil
-	}
 	if s.file == nil {
 		f, err := os.CreateTemp(s.dir, "spool-")
 		if err != nil {
@@ -42,12 +37,9 @@ func (s *spool) fill(pipe, limit int) (int, error) {
 	size := s.size.Load()
 	tail := (s.head + size) % s.limit
 	room := min(int64(limit), s.limit-size, s.limit-tail)
-	n, err := unix.Splice(pipe, nil, descriptor(s.file), &tail, int(room), unix.SPLICE_F_NONBLOCK)
-	if err != nil {
-		return 0, err
-	}
-	s.size.Add(int64(n)) //nolint:unconvert // an int on 32-bit machines
-	return int(n), nil
+	n, err := splice(pipe, descriptor(s.file), &tail, int(room))
+	s.size.Add(int64(n))
+	return n, err
 }
 
 // drain moves the oldest bytes to a pipe. It copies: splice would lend the pipe

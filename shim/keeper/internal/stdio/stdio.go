@@ -1,10 +1,16 @@
 // Package stdio connects a process to its client's FIFOs, log file or logger.
 // The keeper does this itself, so no fault of the server touches a stream.
+//
+// A container can block any read, write, ioctl or close of its pipes for as long as
+// it likes, by sitting in a splice that holds the pipe's lock. A client can do the
+// same to a FIFO, and a frozen disk to a file. So each stream has a goroutine of its
+// own, and only the methods that say so may be called under a shared lock.
 package stdio
 
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -15,10 +21,8 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
-
-// stragglerGrace is how long the children of a released process may go on writing.
-const stragglerGrace = time.Second
 
 // Set is the three streams of one process.
 type Set struct {
@@ -26,33 +30,38 @@ type Set struct {
 	// Files are for the runtime to inherit. They are all nil with a terminal.
 	Files [3]*os.File
 
-	console          *os.File // the listener, until the master has arrived
-	terminal         *source
-	stdin            *source
-	stdinHolder      *os.File // keeps the FIFO open between clients
-	toProcess        *os.File // the pipe that stdin is copied to
-	fromTerminal     *os.File // the pipe that the terminal is copied to
-	outputs          []output
-	fifos            []*fifoOutput
-	logger           *logger
-	owned            []*os.File // everything above, for Close
-	released         chan struct{}
-	moving, loggerUp sync.WaitGroup
-	copying          atomic.Int32 // loops that may have output in a buffer
+	console      *os.File // the listener, until the master has arrived
+	terminal     *source
+	stdin        *source
+	stdinHolder  *os.File // keeps the FIFO open between clients
+	toProcess    *os.File // the pipe that stdin is copied to
+	fromTerminal *os.File // the pipe that the terminal is copied to
+	outputs      []output
+	logger       *logger
+	owned        []*os.File // everything above, for Close
+
+	started             bool
+	released            chan struct{} // closed by Drain
+	drainOnce           sync.Once
+	sealTimer           *time.Timer
+	progress            progress
+	copyingTerminal     atomic.Bool
+	moving, supervising sync.WaitGroup
 }
 
-// output is a pipe from the process, and the loop that empties it.
+// output is a pipe from the process, and where its content goes.
 type output struct {
 	source      *source
 	destination *os.File
-	run         func()
+	fifo        *fifoOutput   // nil if the destination is a file
+	delivered   chan struct{} // closed when the destination is
 }
 
-// Open prepares the streams and starts the logger. Follow it with Start or Close.
-func Open(spec wire.Stdio, reaper *child.Reaper, cancel <-chan struct{}) (*Set, error) {
+// Open prepares the streams, and starts the logger in dir. Follow it with Start or Close.
+func Open(spec wire.Stdio, dir string, reaper *child.Reaper, cancel <-chan struct{}) (*Set, error) {
 	s := &Set{spec: spec, released: make(chan struct{})}
 	if spec.Logger.Path != "" {
-		s.logger = &logger{spec: spec.Logger, reaper: reaper, wanted: make(chan struct{}, 1)}
+		s.logger = &logger{spec: spec.Logger, dir: dir, reaper: reaper, wanted: make(chan struct{}, 1)}
 	}
 	err := s.open()
 	if err == nil && s.logger != nil {
@@ -135,23 +144,15 @@ func (s *Set) openOutput(stream int, path string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	out := output{source: &source{file: r}, destination: destination}
+	out := output{source: &source{file: r}, destination: destination, delivered: make(chan struct{})}
 	if isFIFO {
-		fifo := &fifoOutput{source: out.source, fifo: destination, released: s.released}
-		fifo.spool.dir, fifo.spool.limit = s.spec.SpoolDir, s.spec.SpoolLimit
+		out.fifo = &fifoOutput{source: out.source, fifo: destination, released: s.released, progress: &s.progress}
+		out.fifo.spool.dir, out.fifo.spool.limit = s.spec.SpoolDir, s.spec.SpoolLimit
 		if s.logger != nil {
-			fifo.summon, s.logger.outputs = s.logger.summon, append(s.logger.outputs, fifo)
+			out.fifo.wantReader, s.logger.outputs = s.logger.requestRestart, append(s.logger.outputs, out.fifo)
 			if s.logger.paths[stream], err = s.own(os.OpenFile(path, unix.O_PATH, 0)); err != nil {
 				return nil, err
 			}
-		}
-		out.run = fifo.run
-		s.fifos = append(s.fifos, fifo)
-	} else {
-		s.copying.Add(1)
-		out.run = func() {
-			defer s.copying.Add(-1)
-			out.source.copyTo(patientWriter{destination, s.released})
 		}
 	}
 	s.outputs = append(s.outputs, out)
@@ -161,9 +162,6 @@ func (s *Set) openOutput(stream int, path string) (*os.File, error) {
 
 // Start sets the streams moving, after the runtime has created the process.
 func (s *Set) Start() error {
-	for _, f := range s.Files {
-		_ = f.Close()
-	}
 	if s.console != nil {
 		master, err := s.own(receiveMaster(s.console))
 		s.closeConsoleSocket()
@@ -171,37 +169,61 @@ func (s *Set) Start() error {
 			return fmt.Errorf("receive the terminal: %w", err)
 		}
 		s.terminal, s.toProcess = &source{file: master}, master
-		s.copying.Add(1)
+		s.copyingTerminal.Store(true)
 		go func() {
-			defer s.copying.Add(-1)
+			defer s.copyingTerminal.Store(false)
 			s.terminal.copyTo(s.fromTerminal)
 			_ = errors.Join(s.fromTerminal.Close(), master.Close())
 		}()
 	}
+	s.started = true
+	s.moving.Go(s.closeProcessEnds)
 	if s.stdin != nil {
 		go s.moveStdin()
 	}
 	for _, out := range s.outputs {
-		s.moving.Go(func() {
-			out.run()
-			_ = errors.Join(out.source.file.Close(), out.destination.Close())
-		})
+		s.moving.Go(func() { s.moveOutput(out) })
 	}
 	if s.logger != nil {
-		s.loggerUp.Go(func() { s.logger.supervise(s.released) })
+		s.supervising.Go(func() { s.logger.supervise(s.released) })
 	}
 	return nil
+}
+
+// closeProcessEnds closes what the process has inherited, but for the read end of
+// its stdin. If the process closes that while its client is still writing, the
+// client must block as under the runc shim: nerdctl would pass a SIGPIPE on.
+func (s *Set) closeProcessEnds() {
+	_, _ = s.Files[1].Close(), s.Files[2].Close()
+	if s.stdin == nil {
+		_ = s.Files[0].Close()
+	}
 }
 
 func (s *Set) moveStdin() {
 	s.stdin.copyTo(s.toProcess)
 	_ = s.stdin.file.Close()
 	if s.terminal != nil {
-		// A terminal has no end of input but to hang up, which follows the seal.
+		// A terminal's input ends only by a hang-up, which follows the end of its output.
 		s.terminal.seal()
 	} else {
-		_ = s.toProcess.Close()
+		_ = errors.Join(s.toProcess.Close(), s.Files[0].Close())
 	}
+}
+
+func (s *Set) moveOutput(out output) {
+	if out.fifo != nil {
+		out.fifo.run()
+	} else {
+		out.source.copyTo(retryingWriter{out.destination, s.released, &s.progress})
+	}
+	_ = out.destination.Close()
+	close(out.delivered)
+	if out.fifo == nil || !out.fifo.sourceEnded {
+		// The reader has left early, but the process's children still get their time before SIGPIPE.
+		out.source.copyTo(io.Discard)
+	}
+	_ = out.source.file.Close()
 }
 
 func (s *Set) closeConsoleSocket() {
@@ -213,7 +235,7 @@ func (s *Set) closeConsoleSocket() {
 // CloseStdin lets the process's input end when the client closes its end.
 func (s *Set) CloseStdin() { _ = s.stdinHolder.Close() }
 
-// Seal ends the output after what has been written so far.
+// Seal ends the output after what has been written so far. It never blocks.
 func (s *Set) Seal() {
 	if s.terminal != nil {
 		s.terminal.seal()
@@ -224,24 +246,50 @@ func (s *Set) Seal() {
 	}
 }
 
-// Close delivers the rest of the output to readers that are still reading,
-// ends the logger and frees everything. Call it once.
-func (s *Set) Close() {
-	close(s.released)
-	for _, fifo := range s.fifos {
-		fifo.source.wake()
-		fifo.wake()
-	}
-	seal := time.AfterFunc(stragglerGrace, s.Seal)
-	s.moving.Wait()
-	seal.Stop()
-	s.loggerUp.Wait()
+// Drain delivers the rest of the output to the readers that are still reading, and
+// ends the logger. Children of the process may go on writing for limits.Drain. It
+// returns even if a stream is blocked in the kernel.
+func (s *Set) Drain() {
+	s.drainOnce.Do(func() {
+		close(s.released)
+		s.sealTimer = time.AfterFunc(limits.Drain, s.Seal)
+		for _, out := range s.outputs {
+			if out.fifo != nil {
+				out.source.wake()
+				out.fifo.limitStall()
+			}
+		}
+		s.progress.note()
+		for _, out := range s.outputs {
+			s.awaitDelivery(out)
+		}
+		s.closeConsoleSocket()
+		if s.logger != nil {
+			s.supervising.Wait()
+			s.logger.stop()
+		}
+	})
+}
 
-	s.closeConsoleSocket()
+func (s *Set) awaitDelivery(out output) {
+	if !s.started {
+		_ = out.destination.Close()
+		return
+	}
+	for {
+		left := limits.Drain + limits.DrainSlack - s.progress.age()
+		if left <= 0 || !pause(left, out.delivered) {
+			return
+		}
+	}
+}
+
+// Close drains the streams and frees everything. It waits for as long as one is blocked.
+func (s *Set) Close() {
+	s.Drain()
+	s.moving.Wait()
+	s.sealTimer.Stop()
 	for _, f := range s.owned {
 		_ = f.Close()
-	}
-	if s.logger != nil {
-		s.logger.stop()
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -36,7 +37,7 @@ func newStream(t *testing.T, spoolLimit int64) *stream {
 	s := &stream{fifo: filepath.Join(dir, "stdout")}
 	require.NoError(t, unix.Mkfifo(s.fifo, 0o600))
 	var err error
-	s.Set, err = Open(wire.Stdio{Stdout: s.fifo, UID: uint32(os.Getuid()), GID: uint32(os.Getgid()), SpoolDir: dir, SpoolLimit: spoolLimit}, nil, nil)
+	s.Set, err = Open(wire.Stdio{Stdout: s.fifo, UID: uint32(os.Getuid()), GID: uint32(os.Getgid()), SpoolDir: dir, SpoolLimit: spoolLimit}, "", nil, nil)
 	require.NoError(t, err)
 	fd, err := unix.Dup(int(s.Files[1].Fd()))
 	require.NoError(t, err)
@@ -109,10 +110,15 @@ func TestLastOutputOutlastsAReaderThatDiesBeforeReadingIt(t *testing.T) {
 	_, err := s.process.WriteString("last words")
 	require.NoError(t, errors.Join(err, s.process.Close()))
 	s.Flush(false, 50*time.Millisecond, time.Minute)
-	require.EqualValues(t, len("last words"), s.Unread(false))
+	inFIFO := func(expectReaders bool) int {
+		exists, n := s.backlog(expectReaders)
+		require.Equal(t, n > 0, exists)
+		return n
+	}
+	require.Equal(t, len("last words"), inFIFO(false))
 	require.NoError(t, dying.Close())
-	assert.Zero(t, s.Unread(false), "nobody is reading")
-	assert.EqualValues(t, len("last words"), s.Unread(true), "for the next reader")
+	assert.Zero(t, inFIFO(false), "nobody is reading")
+	assert.Equal(t, len("last words"), inFIFO(true), "for the next reader")
 
 	got, err := io.ReadAll(s.reader(t))
 	require.NoError(t, err)
@@ -153,10 +159,41 @@ func TestCloseWithoutAReaderFreesEverything(t *testing.T) {
 	s := newStream(t, 1<<20)
 	_, err := s.process.Write(noise(500_000))
 	require.NoError(t, err)
-	s.release()
+	s.Drain()
 	assert.Zero(t, s.Spooled())
+	_, err = s.process.Write(noise(500_000))
+	require.NoError(t, err, "a child of the process may still write")
+	s.Seal() // as limits.Drain would
+	s.release()
 	_, err = s.process.WriteString("more")
 	assert.ErrorIs(t, err, unix.EPIPE)
+}
+
+func TestManyStreamsNoticeTheirReadersWithFewThreads(t *testing.T) {
+	threads := func() int {
+		entries, err := os.ReadDir("/proc/self/task")
+		require.NoError(t, err)
+		return len(entries)
+	}
+	before := threads()
+	streams := make([]*stream, 20*maxBlockedOpens)
+	for i := range streams {
+		s := newStream(t, 1<<20)
+		_, err := s.process.WriteString("early")
+		require.NoError(t, errors.Join(err, s.process.Close()))
+		require.Eventually(t, func() bool { return s.Spooled() > 0 }, time.Minute, time.Millisecond)
+		streams[i] = s
+	}
+	assert.Less(t, threads()-before, len(streams)/4)
+
+	for _, s := range slices.Backward(streams) {
+		got, err := io.ReadAll(s.reader(t))
+		require.NoError(t, err)
+		require.Equal(t, "early", string(got))
+	}
+	openEvents.mu.Lock()
+	defer openEvents.mu.Unlock()
+	assert.Nil(t, openEvents.instance, "the inotify instance is given back")
 }
 
 func TestSpoolIsAQueue(t *testing.T) {

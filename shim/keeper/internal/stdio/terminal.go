@@ -9,14 +9,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
-
-// masterWait is generous: the runtime sends the master before it exits.
-const masterWait = 5 * time.Second
 
 // receiveMaster takes a terminal's master from the runtime's console socket.
 func receiveMaster(listener *os.File) (*os.File, error) {
-	deadline := time.Now().Add(masterWait)
+	deadline := time.Now().Add(limits.ConsoleMaster)
 	_ = listener.SetDeadline(deadline)
 	conn, _, err := unixsock.Accept(listener)
 	if err != nil {

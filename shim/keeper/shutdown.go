@@ -1,0 +1,126 @@
+package keeper
+
+import (
+	"bytes"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+)
+
+// When the machine shuts down, a keeper leaves as soon as its processes have ended
+// and their exits are recorded, so that init need not wait for it. At any other time
+// that would make containerd forget the tasks, exits and all. So SIGTERM alone is
+// not enough: the keeper wants evidence from systemd, or else from the server.
+
+// shutdownState is what a keeper knows about a shutdown of the machine.
+type shutdownState struct {
+	// When the keeper last got SIGTERM, unless its init is systemd, and when the server did.
+	keeperSignalled, serverSignalled time.Time
+	// serverReports says that the latest server sends ShuttingDown. One of protocol
+	// version 1 does not, and with that the keeper's own SIGTERM has to do.
+	serverReports bool
+	// until is when the shutdown turns out to have been none. It is zero outside one.
+	until time.Time
+}
+
+// signalsAgree reports whether SIGTERM has gone to both the keeper and the server.
+func (s shutdownState) signalsAgree() bool {
+	recent := func(t time.Time) bool { return !t.IsZero() && time.Since(t) < limits.SignalPair }
+	return recent(s.keeperSignalled) && (recent(s.serverSignalled) || !s.serverReports)
+}
+
+// handleSIGTERM may block, so it runs in a goroutine of its own.
+func (k *keeper) handleSIGTERM() {
+	isSystemd, stopping := k.askSystemd()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !isSystemd {
+		k.shutdown.keeperSignalled = time.Now()
+	}
+	if stopping || k.shutdown.signalsAgree() {
+		k.beginShutdown()
+	} else {
+		logf("got SIGTERM with no sign of a shutdown so far, and stays for its tasks")
+	}
+}
+
+// handleServerSIGTERM handles ShuttingDown. The caller holds mu.
+func (k *keeper) handleServerSIGTERM() {
+	if k.shutdown.serverSignalled = time.Now(); k.shutdown.signalsAgree() {
+		k.beginShutdown()
+	}
+}
+
+// askSystemd reports whether pid 1 is systemd, and whether it is shutting down.
+func (k *keeper) askSystemd() (isSystemd, stopping bool) {
+	name, _ := os.ReadFile("/proc/1/comm")
+	switch string(bytes.TrimSpace(name)) {
+	case "systemd-shutdow": // the last stage, whose name the kernel cuts short
+		return true, true
+	case "systemd":
+		// An earlier stage signals the keeper if it stops the unit or session that the keeper is in.
+		ask := &wire.Run{Path: "/usr/bin/env", Args: []string{"systemctl", "is-system-running"}, Timeout: limits.AskSystemd}
+		return true, string(bytes.TrimSpace(k.runPlain(ask, nil).Output)) == "stopping"
+	default:
+		return false, false
+	}
+}
+
+// beginShutdown starts to watch for the moment to leave. It ends no process. The caller holds mu.
+func (k *keeper) beginShutdown() {
+	if k.shutdown.until.IsZero() {
+		k.report(&wire.Terminating{})
+		go k.leaveOnceAtRest()
+	}
+	k.shutdown.until = time.Now().Add(limits.Shutdown)
+}
+
+// leaveOnceAtRest ends the process when two checks in a row find it at rest.
+func (k *keeper) leaveOnceAtRest() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for wasAtRest := false; time.Now().Before(k.shutdown.until); {
+		atRest := k.atRest()
+		if atRest && wasAtRest {
+			k.leaveTasks()
+			return
+		}
+		wasAtRest = atRest
+		k.mu.Unlock()
+		time.Sleep(limits.LastCalls)
+		k.mu.Lock()
+	}
+	k.shutdown.until = time.Time{}
+}
+
+// atRest reports whether every process has a recorded exit and no work is under way.
+func (k *keeper) atRest() bool {
+	for _, p := range k.processes {
+		if !p.settled {
+			return false
+		}
+	}
+	for _, c := range k.calls {
+		if !c.longPoll {
+			return false
+		}
+	}
+	return k.jobs == 0
+}
+
+// leaveTasks ends a keeper whose tasks nobody has deleted, after their last output.
+func (k *keeper) leaveTasks() {
+	k.leaving = true
+	k.unlinkSocket()
+	var draining sync.WaitGroup
+	for _, p := range k.processes {
+		draining.Go(p.stdio.Drain)
+	}
+	go func() {
+		runAtMost(limits.LastOutput, draining.Wait)
+		os.Exit(0)
+	}()
+}
