@@ -1,7 +1,7 @@
 # The tests with nerdctl, crictl and older containerds. See docs/containerd.md.
 
 QUICK_BUILD = GO='$(GO)' tools/quick-build.sh
-COMPAT_TOOLS := $(addprefix $(TOOLS)/,runc-seccomp nerdctl crictl containerd-1.7 containerd-2.0)
+COMPAT_TOOLS := $(addprefix $(TOOLS)/,runc-seccomp nerdctl crictl containerd-1.7 ctr-1.7 containerd-2.0)
 OLD_CONTAINERD_TAGS := no_aufs,no_btrfs,no_devmapper,no_tracing,no_zfs
 
 COMPAT_ENV = SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin SANDBOX_TEST_OCI_RUNTIME=$(or $(SANDBOX_TEST_OCI_RUNTIME),runc-seccomp)
@@ -34,6 +34,9 @@ $(TOOLS)/crictl: tools/conformance/go.mod tools/conformance/go.sum | need-go
 
 $(TOOLS)/containerd-1.7: tools/containerd-1.7/go.mod tools/containerd-1.7/go.sum | need-go
 	$(QUICK_BUILD) build tools/containerd-1.7 github.com/containerd/containerd/cmd/containerd $(CURDIR)/$@ $(OLD_CONTAINERD_TAGS)
+
+$(TOOLS)/ctr-1.7: tools/containerd-1.7/go.mod tools/containerd-1.7/go.sum | need-go
+	$(QUICK_BUILD) build tools/containerd-1.7 github.com/containerd/containerd/cmd/ctr $(CURDIR)/$@ $(OLD_CONTAINERD_TAGS)
 
 $(TOOLS)/containerd-2.0: tools/containerd-2.0/go.mod tools/containerd-2.0/go.sum | need-go
 	$(QUICK_BUILD) build tools/containerd-2.0 github.com/containerd/containerd/v2/cmd/containerd $(CURDIR)/$@ $(OLD_CONTAINERD_TAGS)

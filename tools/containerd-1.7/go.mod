@@ -4,7 +4,10 @@ module github.com/sandboxshim/sandboxshim/tools/containerd-1.7
 
 go 1.26.8
 
-tool github.com/containerd/containerd/cmd/containerd
+tool (
+	github.com/containerd/containerd/cmd/containerd
+	github.com/containerd/containerd/cmd/ctr
+)
 
 require (
 	cyphar.com/go-pathrs v0.2.5 // indirect
