@@ -317,6 +317,7 @@ func TestReleasedSandboxctlReadsWhatTheNewShimWrites(t *testing.T) {
 	for _, id := range []string{"old", "straddles", "undeleted", "signalled", "oom", "unstarted", "lost"} {
 		requireSameJSON(f, "exits", "--json", id)
 	}
+	f.Eventually("the node is at rest", func() bool { return len(f.Keepers()) == 2 && awaitServer(f).UndeliveredEvents == 0 })
 	requireSameJSON(f, "status", "--json")
 	assert.Contains(t, releasedCtl(f, "doctor"), "8 records, all readable")
 	assert.Contains(t, releasedCtl(f, "upgrade"), "handed 2 keepers over")

@@ -76,7 +76,7 @@ func TestServerDirectoryThatIsNotOursIsNotUsed(t *testing.T) {
 	t.Parallel()
 	for cause, plant := range map[string]func(path, elsewhere string) error{
 		"is a symbolic link": func(path, elsewhere string) error { return os.Symlink(elsewhere, path) },
-		"belongs to user 65534": func(path, elsewhere string) error {
+		"belongs to user 65534": func(path, _ string) error {
 			if err := os.Mkdir(path, 0o777); err != nil {
 				return err
 			}
@@ -167,9 +167,18 @@ func TestPackageDoesNotUpgradeOnAContainersWord(t *testing.T) {
 
 	script, err := os.ReadFile("../packaging/postinstall.sh")
 	f.Must(err)
-	output, err := f.Command(f.Ctx, "sh", "-c", string(script)).CombinedOutput()
-	f.Must(err)
-	assert.Empty(t, string(output))
+	postinstall := func() string { return f.Output("sh", "-c", "exec 2>&1\n"+string(script)) }
+	assert.Empty(t, postinstall())
+
+	// The same command line counts if root runs it outside a container. Only bash can choose its first word.
+	program := filepath.Join(f.Dir, version.ShimBinary)
+	f.Must(os.Symlink(harness.Workload(), program))
+	outside := f.Command(f.Ctx, "bash", "-c", `exec -a "$0" "$@"`, installed, program, "mark", "outside", "pause", "-address", forged, "serve")
+	outside.Env = append(outside.Env, "WORKLOAD_SHARED="+f.SharedDir())
+	f.Must(outside.Start())
+	defer func() { _, _ = outside.Process.Kill(), outside.Wait() }()
+	f.AwaitMark("outside")
+	assert.Contains(t, postinstall(), forged)
 	f.Must(task.Kill(f.Ctx, syscall.SIGKILL))
 	requireExit(f, task, 137)
 }

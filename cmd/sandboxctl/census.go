@@ -117,7 +117,7 @@ func (c census) unservedRuns(ledgerDirs []string) (runs []ledgerfile.Record, _ e
 			if !ok || served[key.RunID] {
 				continue
 			}
-			if file, err := dir.Read(key); err == nil && file.Record.BootID == boot {
+			if file, err := dir.Read(key); err == nil && file.BootID == boot {
 				runs = append(runs, file.Record)
 			} else if !errors.Is(err, os.ErrNotExist) {
 				errs = append(errs, err)

@@ -17,7 +17,7 @@ import (
 )
 
 // ctr 1.7 has a type of task options of its own for every runtime but runc's.
-// containerd 2.4 refuses that type before it calls a shim.
+// containerd 2.x refuses that type before it calls a shim.
 func TestOlderCtrsTaskOptions(t *testing.T) {
 	t.Parallel()
 	f := harness.New(t, harness.Options{
