@@ -146,6 +146,22 @@ func pointsOf(f *harness.Fixture, action func()) (points []string) {
 	return points
 }
 
+// isWorkersPoint reports whether a point is reached by the disk worker, and not by the server.
+func isWorkersPoint(point string) bool {
+	return strings.HasPrefix(point, "ledger.link.") || strings.HasPrefix(point, "ledger.flush.")
+}
+
+// workerPid returns the pid of the disk worker, which it gives a reason to run.
+func workerPid(f *harness.Fixture, running containerd.Task) int {
+	f.T.Helper()
+	exec, err := running.Exec(f.Ctx, "wake-the-worker", harness.ProcessSpec("exit 0"), cio.NullIO)
+	f.Must(err)
+	f.Delete(exec)
+	pid, err := f.WorkerPid(f.Ctx)
+	f.Must(err)
+	return pid
+}
+
 func TestServerCrashAtEachFailpoint(t *testing.T) {
 	f := parallelNode(t, harness.Options{RuntimeWrapper: countCalls})
 	// Each round has its own time limit, and the bystander's Wait spans them all.
@@ -179,11 +195,14 @@ func TestServerCrashAtEachFailpoint(t *testing.T) {
 					continue
 				}
 				awaitIdle(f)
-				point, server := points[s.name][round], serverPid(f)
+				point, victim := points[s.name][round], serverPid(f)
+				if isWorkersPoint(point) {
+					victim = workerPid(f, bystander)
+				}
 				t.Logf("crashing %s at %s", s.name, point)
 				f.Must(f.Arm(point, "crash"))
 				s.do()
-				f.Eventually(point+" fires", func() bool { return !f.Armed(point) && !f.Alive(server) })
+				f.Eventually(point+" fires", func() bool { return !f.Armed(point) && !f.Alive(victim) })
 			}
 		})
 		require.True(t, passed)
@@ -218,13 +237,14 @@ func TestServerCrashAtEachFailpointOfAnUpgrade(t *testing.T) {
 	requireExit(f, task, 42)
 }
 
-// haltAt waits until a server stops at an armed failpoint. It reports false if the
+// haltAt waits until a server or its worker stops at an armed failpoint. It reports false if the
 // server was replaced first, or a call has its result without it having got there.
 func haltAt(f *harness.Fixture, server int, point string, result <-chan error) (halted bool) {
 	f.T.Helper()
 	f.Eventually("the server stops at "+point, func() bool {
 		p, _ := f.Process(server)
-		halted = p.State == 'T'
+		// A stopped worker is replaced too soon to be seen for sure.
+		halted = p.State == 'T' || isWorkersPoint(point) && !f.Armed(point)
 		return halted || !f.Alive(server) || len(result) > 0 && f.Disarm(point)
 	})
 	return halted
@@ -239,7 +259,7 @@ func TestCallThatKeepsKillingTheServerFails(t *testing.T) {
 
 	const point = "runtime.create.after"
 	f.Must(f.Arm(point, "crash-always"))
-	require.ErrorContains(t, errorOf(container.NewTask(f.Ctx, cio.NullIO)), "the server crashed 16 times")
+	require.ErrorContains(t, errorOf(container.NewTask(f.Ctx, cio.NullIO)), "the server crashed whenever it handled this request")
 	f.Disarm(point)
 
 	requireNoTrace(f, "poison")
@@ -286,7 +306,7 @@ func TestKeeperKilledAtEachFailpoint(t *testing.T) {
 
 			requireNoTrace(f, id)
 			f.Must(harness.Until(f.Ctx, func() error {
-				if processes := f.Processes(); len(processes) > len([]string{"containerd", "server", "bystander", "its keeper"}) {
+				if processes := f.Processes(); len(processes) > len([]string{"containerd", "server", "its disk worker", "bystander", "its keeper"}) {
 					return fmt.Errorf("too many processes: %v", processes)
 				}
 				records, err := f.Records(id)

@@ -66,8 +66,9 @@ func requireExit(f *harness.Fixture, task containerd.Task, code uint32) harness.
 	f.Eventually("the stalled write ends", func() bool {
 		records, err := f.Records(task.ID())
 		f.Must(err)
-		require.NotEmpty(f.T, records)
-		latest = records[len(records)-1]
+		if len(records) > 0 {
+			latest = records[len(records)-1]
+		}
 		return latest.Ended() || !strings.Contains(f.Logs(), "the disk has stalled")
 	})
 	requireRecorded(f, latest, task, exit)

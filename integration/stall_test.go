@@ -196,12 +196,6 @@ func TestFaultyRuntimeHoldsUpOnlyItsCall(t *testing.T) {
 			f.Must(err)
 
 			failOnce("start", task.Start, promptState)
-			if name == "stalls" {
-				// Nobody knows how far that start got, so it is undone.
-				requireExit(f, task, 137)
-				task, err = container.NewTask(f.Ctx, cio.NullIO)
-				f.Must(err)
-			}
 			f.Must(task.Start(f.Ctx))
 			failOnce("pause", task.Pause, promptState)
 			f.Eventually("the pause is undone", func() bool { return f.Status(task).Status == containerd.Running })

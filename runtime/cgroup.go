@@ -146,17 +146,26 @@ func (c Cgroup) Add(pid int) error {
 }
 
 // Pids lists the processes in the cgroup and below it.
-func (c Cgroup) Pids() ([]uint32, error) {
-	var pids []uint32
-	err := filepath.WalkDir(c.dir("memory"), func(path string, entry fs.DirEntry, err error) error {
-		var content []byte
-		if err == nil && entry.IsDir() {
-			content, err = os.ReadFile(filepath.Join(path, "cgroup.procs"))
-		}
+func (c Cgroup) Pids() ([]uint32, error) { return pidsBelow(c.dir("memory")) }
+
+func pidsBelow(root string) (pids []uint32, err error) {
+	err = eachCgroup(root, func(dir string) error {
+		content, err := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
 		for field := range strings.FieldsSeq(string(content)) {
 			if pid, err := strconv.ParseUint(field, 10, 32); err == nil {
 				pids = append(pids, uint32(pid))
 			}
+		}
+		return err
+	})
+	return pids, err
+}
+
+// eachCgroup visits a cgroup's directory and those below it, parents first.
+func eachCgroup(root string, visit func(dir string) error) error {
+	return filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			err = visit(path)
 		}
 		// The container may remove a child cgroup, or make it threaded, as we look.
 		if errors.Is(err, fs.ErrNotExist) || errors.Is(err, errors.ErrUnsupported) {
@@ -164,7 +173,6 @@ func (c Cgroup) Pids() ([]uint32, error) {
 		}
 		return err
 	})
-	return pids, err
 }
 
 // Stats returns the metrics of cgroup v1 or v2, as containerd's clients expect them.

@@ -63,6 +63,17 @@ func Resolve(options settings.Runtime, namespace, cgroupsPath, searchPath string
 	}, nil
 }
 
+// Locate returns the runtime's path, or else that of a program of the same name
+// on searchPath: a package upgrade may move it under a running container.
+func (r OCI) Locate(searchPath string) string {
+	if _, err := os.Stat(r.Path); err != nil {
+		if path, err := lookPath(filepath.Base(r.Path), searchPath); err == nil {
+			return path
+		}
+	}
+	return r.Path
+}
+
 // usesSystemd infers the driver from a slice:prefix:name path unless it is set,
 // because nerdctl sends no options to a runtime that it does not know.
 func usesSystemd(options settings.Runtime, cgroupsPath string) bool {
@@ -123,25 +134,31 @@ func (r OCI) Args(logFile string, command ...string) []string {
 // Failure describes a failed command by the runtime's own last error, which
 // callers parse, or else by what it printed, or else by how it ended.
 func Failure(verb string, log, output []byte, ending string) error {
-	var cause string
-	for line := range bytes.Lines(log) {
-		var entry struct{ Level, Msg string }
-		if json.Unmarshal(line, &entry) == nil && (entry.Level == "error" || entry.Level == "fatal") {
-			cause = strings.TrimSpace(entry.Msg)
-		}
-	}
-	if cause == "" {
-		const maxQuoted = 4096
-		cause = ending
-		if output = bytes.TrimSpace(output); len(output) > 0 {
-			cause += ": " + string(output[max(len(output)-maxQuoted, 0):])
-		}
+	const maxQuoted = 4096
+	cause := ending
+	if logged := messages(log, "error", "fatal"); len(logged) > 0 {
+		cause = logged[len(logged)-1]
+	} else if output = bytes.TrimSpace(output); len(output) > 0 {
+		cause += ": " + string(output[max(len(output)-maxQuoted, 0):])
 	}
 	err := errors.New("OCI runtime " + verb + " failed: " + cause)
 	if (verb == "kill" || verb == "delete") && meansGone(verb, cause) {
 		return errors.Join(err, errdefs.ErrNotFound)
 	}
 	return err
+}
+
+// Warnings returns the warnings in a command's log.
+func Warnings(log []byte) []string { return messages(log, "warning") }
+
+func messages(log []byte, levels ...string) (found []string) {
+	for line := range bytes.Lines(log) {
+		var entry struct{ Level, Msg string }
+		if json.Unmarshal(line, &entry) == nil && slices.Contains(levels, entry.Level) && strings.TrimSpace(entry.Msg) != "" {
+			found = append(found, strings.TrimSpace(entry.Msg))
+		}
+	}
+	return found
 }
 
 // The words of runc, crun and runsc for a container that was removed, and for

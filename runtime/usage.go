@@ -6,6 +6,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Usage is what a cgroup has counted. A figure that it does not have is zero.
@@ -56,7 +58,7 @@ func (c Cgroup) Usage(samples []string) Usage {
 			contents[i] = string(content)
 		}
 	}
-	usage := Usage{OOMKills: figure(contents[oomFile], oomKillsPrefix), PeakMemory: figure(contents[peakFile], "")}
+	usage := Usage{OOMKills: figure(contents[oomFile], oomKillsPrefix) + c.oomKillsBelow(), PeakMemory: figure(contents[peakFile], "")}
 	usage.Gone = contents[oomFile] == ""
 	if c.Unified != "" {
 		usage.CPUTime = time.Duration(figure(contents[cpuFile], "usage_usec ")) * time.Microsecond
@@ -69,7 +71,25 @@ func (c Cgroup) Usage(samples []string) Usage {
 // OOMKills reads that one figure of Usage.
 func (c Cgroup) OOMKills() uint64 {
 	content, _ := os.ReadFile(c.UsageFiles()[oomFile])
-	return figure(string(content), oomKillsPrefix)
+	return figure(string(content), oomKillsPrefix) + c.oomKillsBelow()
+}
+
+// oomKillsBelow counts what cgroup v1 leaves out of a cgroup's figure: it counts
+// a kill only in the victim's own cgroup, whoever's limit was reached.
+func (c Cgroup) oomKillsBelow() (kills uint64) {
+	root := c.dir("memory")
+	// A directory has two links and one for each subdirectory. Most containers have none.
+	if st := new(unix.Stat_t); c.Unified != "" || unix.Stat(root, st) != nil || st.Nlink == 2 {
+		return 0
+	}
+	_ = eachCgroup(root, func(dir string) error {
+		if dir != root {
+			content, _ := os.ReadFile(filepath.Join(dir, "memory.oom_control"))
+			kills += figure(string(content), oomKillsPrefix)
+		}
+		return nil
+	})
+	return kills
 }
 
 // figure returns the number on the first line that starts with prefix.

@@ -4,16 +4,13 @@ import (
 	"context"
 	"os"
 	"strings"
-	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 	"github.com/sandboxshim/sandboxshim/task"
 )
-
-// nudgeLimit is how long a live keeper gets to drop a task that was cleaned up without it.
-const nudgeLimit = 250 * time.Millisecond
 
 // deleteTask cleans up the task in the working directory and prints its exit.
 // containerd runs it when it has lost a shim, and after every ordinary Delete.
@@ -40,7 +37,7 @@ func deleteTask(ctx context.Context, in invocation) error {
 
 // nudge tells a keeper that is alive after all. Its server then finds the task cleaned up.
 func nudge(ctx context.Context, socket, id string) {
-	ctx, cancel := context.WithTimeout(ctx, nudgeLimit)
+	ctx, cancel := context.WithTimeout(ctx, timeouts.KeeperNudge)
 	defer cancel()
 	if client, err := dialKeeper(socket); err == nil {
 		defer client.Close()

@@ -2,5 +2,5 @@
 
 package failpoint
 
-// Reach marks a named point.
-func Reach(string) {}
+// ReachFor marks a named point in the work for a task.
+func ReachFor(_, _ string) {}

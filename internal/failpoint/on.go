@@ -12,8 +12,8 @@ import (
 
 var dir = os.Getenv("SANDBOX_FAILPOINTS")
 
-// Reach marks a named point, and fires it if it is armed.
-func Reach(name string) {
+// ReachFor marks a named point in the work for a task, and fires it if it is armed.
+func ReachFor(taskID, name string) {
 	if dir == "" {
 		return
 	}
@@ -21,11 +21,17 @@ func Reach(name string) {
 		_, _ = trace.WriteString(name + "\n")
 		_ = trace.Close()
 	}
-	trigger := filepath.Join(dir, name)
+	fire(filepath.Join(dir, name))
+	if taskID != "" {
+		fire(filepath.Join(dir, name+"@"+taskID))
+	}
+}
+
+func fire(trigger string) {
 	content, err := os.ReadFile(trigger)
 	action := strings.TrimSpace(string(content))
 	// An empty file is still being written. Removal picks one winner among goroutines.
-	if err != nil || action == "" || action != "crash-always" && os.Remove(trigger) != nil {
+	if err != nil || action == "" || !strings.HasSuffix(action, "-always") && os.Remove(trigger) != nil {
 		return
 	}
 	switch action {
@@ -37,7 +43,9 @@ func Reach(name string) {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		_ = syscall.Tgkill(os.Getpid(), syscall.Gettid(), syscall.SIGSTOP)
+	case "panic-always":
+		panic("failpoint " + filepath.Base(trigger))
 	default:
-		panic("failpoint " + name + ": unknown action " + action)
+		panic("failpoint " + filepath.Base(trigger) + ": unknown action " + action)
 	}
 }

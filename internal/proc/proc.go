@@ -116,8 +116,15 @@ func (id Identity) Doomed() bool {
 	return pending&(1<<(unix.SIGKILL-1)) != 0
 }
 
+// Halted reports whether the process is known to be stopped by a signal, or to have lost its main thread.
+func (id Identity) Halted() bool {
+	s, _ := id.stat()
+	return s.stopped || s.zombie
+}
+
 type stat struct {
 	zombie     bool
+	stopped    bool
 	startTicks uint64
 	status     unix.WaitStatus
 }
@@ -146,5 +153,5 @@ func readStat(pid int) (stat, error) {
 	}
 	ticks, err := strconv.ParseUint(fields[startTime-state], 10, 64)
 	code, _ := strconv.ParseUint(fields[exitCode-state], 10, 32)
-	return stat{zombie: fields[0] == "Z", startTicks: ticks, status: unix.WaitStatus(code)}, err
+	return stat{zombie: fields[0] == "Z", stopped: fields[0] == "T", startTicks: ticks, status: unix.WaitStatus(code)}, err
 }

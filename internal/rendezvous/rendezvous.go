@@ -7,7 +7,7 @@
 //	pid      a symbolic link whose target is the server's pid; that needs no free block
 //	log      the server's stderr
 //	locks    a file on which the server takes locks
-//	crashes  a directory in which the server notes what it needs to explain a crash
+//	crashes  what the server notes to find the cause of a crash; see package crashlog
 //
 // The server holds a lock on the directory. Whoever gets the lock instead makes
 // the socket, and starts a server that inherits both.
@@ -88,7 +88,7 @@ func (d Dir) Log() string { return d.join(logName) }
 // Locks returns the path of the file on which the server takes locks.
 func (d Dir) Locks() string { return d.join(locksName) }
 
-// Crashes returns the path of the directory for the server's notes on crashes.
+// Crashes returns the path of the server's crash log.
 func (d Dir) Crashes() string { return d.join(crashesName) }
 
 func (d Dir) join(name string) string { return filepath.Join(string(d), name) }

@@ -18,22 +18,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/internal/control"
+	"github.com/sandboxshim/sandboxshim/internal/crashlog"
 	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
 	"github.com/sandboxshim/sandboxshim/internal/shimlog"
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 	"github.com/sandboxshim/sandboxshim/internal/version"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task"
-)
-
-const (
-	// linger saves a server start for each of a series of short containers.
-	linger = 2 * time.Second
-	// lastLinger is the same at shutdown, when it only lets the last writes finish.
-	lastLinger = 200 * time.Millisecond
-	// helloWait is how long a connection may stay silent.
-	helloWait = time.Minute
 )
 
 // Config is what a server is started with. Keepers of earlier versions start
@@ -57,7 +50,8 @@ type server struct {
 	mu          sync.Mutex
 	connections int
 	idle        *time.Timer
-	terminating bool
+	// terminated is when the server or a keeper last got SIGTERM.
+	terminated time.Time
 }
 
 // Run serves until there is nothing left to serve. The lock and the listener are
@@ -101,9 +95,15 @@ func Run(ctx context.Context, config Config) error {
 		log.G(ctx).WithError(err).Warn("the server stays in the cgroup of the pod that started it")
 	}
 
+	crashes, pause := crashlog.Open(s.dir.Crashes())
+	if pause > 0 {
+		log.G(ctx).Warnf("servers keep dying as soon as they start; this one pauses for %v", pause)
+		time.Sleep(pause)
+	}
 	s.service = task.NewService(ctx, config.TTRPCAddress, logs, s.terminate)
+	s.service.Succeed(crashes, s.dir.Locks())
 	s.mu.Lock()
-	s.idle = time.AfterFunc(linger, s.leaveIfIdle)
+	s.idle = time.AfterFunc(timeouts.Linger, s.leaveIfIdle)
 	s.mu.Unlock()
 	go s.handleSignals(ctx, signals)
 	for {
@@ -133,7 +133,7 @@ func leavePod(cgroupJSON string) error {
 func (s *server) serve(ctx context.Context, conn *os.File, pid int) {
 	defer conn.Close()
 	r := bufio.NewReaderSize(conn, wire.BufferSize)
-	_ = conn.SetReadDeadline(time.Now().Add(helloWait))
+	_ = conn.SetReadDeadline(time.Now().Add(timeouts.Hello))
 	frame, err := wire.ReadFrame(r)
 	if err != nil {
 		return
@@ -185,6 +185,7 @@ func (s *server) handleSignals(ctx context.Context, signals <-chan os.Signal) {
 		case unix.SIGTERM, unix.SIGINT:
 			// As at shutdown: the exits that follow must still be recorded.
 			s.terminate()
+			s.service.ShutDown()
 		}
 	}
 }
@@ -192,10 +193,13 @@ func (s *server) handleSignals(ctx context.Context, signals <-chan os.Signal) {
 // terminate makes the server leave right after its last keeper, whatever is undelivered.
 func (s *server) terminate() {
 	s.mu.Lock()
-	s.terminating = true
+	s.terminated = time.Now()
 	s.mu.Unlock()
 	s.count(0)
 }
+
+// shuttingDown needs mu held. A SIGTERM that no SIGKILL has followed was a stray one.
+func (s *server) shuttingDown() bool { return time.Since(s.terminated) < timeouts.Shutdown }
 
 func (s *server) count(delta int) {
 	s.mu.Lock()
@@ -203,10 +207,10 @@ func (s *server) count(delta int) {
 	switch s.connections += delta; {
 	case s.connections > 0:
 		s.idle.Stop()
-	case s.terminating:
-		s.idle.Reset(lastLinger)
+	case s.shuttingDown():
+		s.idle.Reset(timeouts.LastLinger)
 	default:
-		s.idle.Reset(linger)
+		s.idle.Reset(timeouts.Linger)
 	}
 }
 
@@ -215,8 +219,8 @@ func (s *server) leaveIfIdle() {
 	defer s.mu.Unlock()
 	switch {
 	case s.connections > 0:
-	case s.service.Busy() && !s.terminating:
-		s.idle.Reset(linger / 4)
+	case s.service.Busy() && !s.shuttingDown():
+		s.idle.Reset(timeouts.Linger / 4)
 	default:
 		// A keeper that is connecting right now finds the socket closed, and starts another server.
 		if s.dir.Displaced(s.lock) == nil { // Otherwise the directory may be another server's.

@@ -110,6 +110,8 @@ func (s *server) succeed() error {
 	// If either fails, the old server has died, and the place is ours anyway.
 	_ = json.NewEncoder(handover).Encode(s.self)
 	_, _ = io.Copy(io.Discard, handover)
+	// What crashed the old version gets a fresh start under the new one.
+	_ = os.Remove(s.dir.Crashes())
 	failpoint.Reach("upgrade.took-over")
 	return nil
 }

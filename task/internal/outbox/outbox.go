@@ -1,14 +1,13 @@
 // Package outbox delivers events to containerd: at least once, in order for each
 // task, and however long containerd is away.
+//
+// Each task has its own queue, with one event on its way at a time. So tasks take
+// turns on the connection, and an event that fails holds up only its own task.
 package outbox
 
 import (
 	"context"
 	"errors"
-	"net"
-	"os"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -20,14 +19,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/sandboxshim/sandboxshim/internal/failpoint"
-)
-
-const (
-	minRetry = 10 * time.Millisecond
-	maxRetry = 500 * time.Millisecond
-	// subscriberGrace is how long a backlog is held after containerd's return.
-	// containerd keeps no events, so one sent before its clients are back is lost.
-	subscriberGrace = 2 * time.Second
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 )
 
 // Event is an event on its way.
@@ -38,219 +30,133 @@ type Event struct {
 	Occurred time.Time
 	// Delivered, if set, is called when containerd has the event.
 	Delivered func()
-
-	done chan struct{}
 }
 
 type taskKey struct{ namespace, id string }
 
-func (e *Event) task() taskKey { return taskKey{e.Envelope.GetNamespace(), e.TaskID} }
+type queue struct {
+	events []Event
+	// hurry is closed once a client waits for the task's events.
+	hurry chan struct{}
+	// expedite closes hurry.
+	expedite func()
+}
 
-// dialer connects to containerd, and says since when that has been listening.
-type dialer func() (conn net.Conn, since time.Time, err error)
-
-// Outbox is the queue for one containerd.
+// Outbox holds the undelivered events for one containerd.
 type Outbox struct {
-	dial dialer
-	wake chan struct{}
+	*daemonLink
+	ctx context.Context
 
-	mu        sync.Mutex
-	queue     []*Event
-	flushing  map[taskKey]int
-	returned  time.Time            // when containerd last did
-	held      map[taskKey]struct{} // tasks with events from before then; nil after the grace
-	heldUntil time.Time
+	mu     sync.Mutex
+	queues map[taskKey]*queue
 }
 
 // New returns an outbox for containerd's ttrpc address. It delivers until ctx ends.
 func New(ctx context.Context, address string) *Outbox {
-	path := strings.TrimPrefix(address, "unix://")
-	return start(ctx, func() (conn net.Conn, since time.Time, err error) {
-		conn, err = new(net.Dialer).DialContext(ctx, "unix", path)
-		if socket, err := os.Stat(path); err == nil {
-			since = socket.ModTime()
-		}
-		return conn, since, err
-	})
-}
-
-func start(ctx context.Context, dial dialer) *Outbox {
-	o := &Outbox{dial: dial, wake: make(chan struct{}, 1), flushing: map[taskKey]int{}}
-	go o.run(ctx)
-	return o
+	return &Outbox{daemonLink: newDaemonLink(ctx, address), ctx: ctx, queues: map[taskKey]*queue{}}
 }
 
 // Add queues an event.
 func (o *Outbox) Add(e Event) {
-	e.done = make(chan struct{})
 	if e.Occurred.IsZero() {
 		e.Occurred = e.Envelope.GetTimestamp().AsTime()
 	}
+	key := taskKey{e.Envelope.GetNamespace(), e.TaskID}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.queue = append(o.queue, &e)
-	o.holdIfMissed(&e)
-	o.poke()
+	q := o.queues[key]
+	if q == nil {
+		q = &queue{hurry: make(chan struct{})}
+		q.expedite = sync.OnceFunc(func() { close(q.hurry) })
+		o.queues[key] = q
+		go o.drain(key, q, e)
+	}
+	q.events = append(q.events, e)
+	o.retryNow()
+}
+
+// Expedite stops holding a task's events back for subscribers.
+func (o *Outbox) Expedite(namespace, id string) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if q := o.queues[taskKey{namespace, id}]; q != nil {
+		q.expedite()
+		o.retryNow()
+	}
 }
 
 // Len returns the number of undelivered events.
-func (o *Outbox) Len() int {
+func (o *Outbox) Len() (n int) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return len(o.queue)
+	for _, q := range o.queues {
+		n += len(q.events)
+	}
+	return n
 }
 
-// Reachable reports whether containerd is listening.
-func (o *Outbox) Reachable() bool {
-	conn, _, err := o.dial()
-	if err == nil {
-		_ = conn.Close()
-	}
-	return err == nil
-}
-
-// Flush sends a task's events without further grace, and waits until they are
-// delivered or ctx ends.
-func (o *Outbox) Flush(ctx context.Context, namespace, id string) {
-	key := taskKey{namespace, id}
-	var last *Event
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	for _, e := range o.queue {
-		if e.task() == key {
-			last = e
-		}
-	}
-	delete(o.held, key)
-	if last == nil {
-		return
-	}
-	o.flushing[key]++
-	o.poke()
-	o.mu.Unlock()
-	select {
-	case <-last.done:
-	case <-ctx.Done():
-	}
-	o.mu.Lock()
-	if o.flushing[key]--; o.flushing[key] == 0 {
-		delete(o.flushing, key)
-	}
-}
-
-func (o *Outbox) poke() {
-	select {
-	case o.wake <- struct{}{}:
-	default:
-	}
-}
-
-func (o *Outbox) run(ctx context.Context) {
-	for ctx.Err() == nil {
-		if o.next(ctx) == nil {
-			return
-		}
-		if conn := o.connect(ctx); conn != nil {
-			client := ttrpc.NewClient(conn)
-			err := o.deliver(ctx, eventsapi.NewTTRPCEventsClient(client))
-			_ = client.Close()
-			log.G(ctx).WithError(err).Debug("events: connection to containerd ended")
-			o.sleep(ctx, time.After(minRetry))
-		}
-	}
-}
-
-// connect dials until containerd answers. After an outage it holds the backlog.
-func (o *Outbox) connect(ctx context.Context) net.Conn {
-	for retry := minRetry; ctx.Err() == nil; retry = min(2*retry, maxRetry) {
-		conn, since, err := o.dial()
-		if err != nil {
-			o.sleep(ctx, time.After(retry))
-			continue
-		}
-		if retry > minRetry {
-			since = time.Now()
-		}
-		o.hold(since)
-		return conn
-	}
-	return nil
-}
-
-// hold begins the grace that follows containerd's return.
-func (o *Outbox) hold(returned time.Time) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.returned = returned
-	o.held, o.heldUntil = map[taskKey]struct{}{}, time.Now().Add(subscriberGrace-max(time.Since(returned), 0))
-	for _, e := range o.queue {
-		o.holdIfMissed(e)
-	}
-}
-
-// holdIfMissed holds a task whose event is from before containerd's return. A new
-// server learns of such events keeper by keeper, and may not have seen the outage.
-func (o *Outbox) holdIfMissed(e *Event) {
-	if o.held != nil && o.flushing[e.task()] == 0 && !e.Occurred.After(o.returned) {
-		o.held[e.task()] = struct{}{}
-	}
-}
-
-// deliver sends events until the connection fails. It sets no timeout: a
-// stopped containerd would only get duplicates when it woke.
-func (o *Outbox) deliver(ctx context.Context, events eventsapi.TTRPCEventsService) error {
-	for {
-		e := o.next(ctx)
-		if e == nil {
-			return ctx.Err()
-		}
-		err := failpoint.Around("event.forward", func() error {
-			_, err := events.Forward(ctx, &eventsapi.ForwardRequest{Envelope: e.Envelope})
-			return err
-		})
-		var oversized *ttrpc.OversizedMessageErr
-		if status.Code(err) == codes.InvalidArgument || errors.As(err, &oversized) {
-			log.G(ctx).WithError(err).Errorf("containerd refuses the event %s of task %s", e.Envelope.GetTopic(), e.TaskID)
-		} else if err != nil {
-			return err
-		}
+// drain delivers a task's events, of which e is the first, until there are none.
+func (o *Outbox) drain(key taskKey, q *queue, e Event) {
+	for more := true; more && o.deliver(e, q.hurry); {
 		if e.Delivered != nil {
 			e.Delivered()
 		}
 		o.mu.Lock()
-		i := slices.Index(o.queue, e)
-		o.queue = slices.Delete(o.queue, i, i+1)
-		o.mu.Unlock()
-		close(e.done)
-	}
-}
-
-// next waits for an event that may be sent. It returns nil when ctx ends.
-func (o *Outbox) next(ctx context.Context) *Event {
-	for ctx.Err() == nil {
-		var graceOver <-chan time.Time
-		o.mu.Lock()
-		if left := time.Until(o.heldUntil); left > 0 {
-			graceOver = time.After(left)
+		q.events[0], q.events = Event{}, q.events[1:]
+		if more = len(q.events) > 0; more {
+			e = q.events[0]
 		} else {
-			o.held = nil
-		}
-		for _, e := range o.queue {
-			if _, held := o.held[e.task()]; !held {
-				o.mu.Unlock()
-				return e
-			}
+			delete(o.queues, key)
 		}
 		o.mu.Unlock()
-		o.sleep(ctx, graceOver)
 	}
-	return nil
 }
 
-func (o *Outbox) sleep(ctx context.Context, until <-chan time.Time) {
+// deliver tries until containerd takes or refuses the event, and reports false if
+// the outbox ends first. It sets no timeout: a stopped containerd would only get
+// duplicates when it woke.
+func (o *Outbox) deliver(e Event, hurry <-chan struct{}) bool {
+	for pause := timeouts.EventRetryMin; ; pause = min(2*pause, timeouts.EventRetryMax) {
+		conn := o.connection()
+		if conn == nil {
+			return false
+		}
+		if !e.Occurred.After(conn.since) {
+			sleep(o.ctx, min(time.Until(conn.since.Add(timeouts.Subscribers)), timeouts.Subscribers), hurry)
+		}
+		err := o.forward(conn, e)
+		_, oversized := errors.AsType[*ttrpc.OversizedMessageErr](err)
+		switch _, answered := status.FromError(err); {
+		case err == nil:
+			return true
+		case oversized || status.Code(err) == codes.InvalidArgument:
+			log.G(o.ctx).WithError(err).Errorf("containerd refuses the event %s of task %s", e.Envelope.GetTopic(), e.TaskID)
+			return true
+		case !answered:
+			o.disconnect(conn)
+		}
+		log.G(o.ctx).WithError(err).Debugf("the event %s of task %s will be sent again", e.Envelope.GetTopic(), e.TaskID)
+		sleep(o.ctx, pause, nil)
+	}
+}
+
+func (o *Outbox) forward(conn *connection, e Event) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			log.G(o.ctx).Errorf("recovered from a panic while sending the event %s of task %s: %v", e.Envelope.GetTopic(), e.TaskID, value)
+			err = status.Error(codes.Internal, "panic")
+		}
+	}()
+	failpoint.ReachFor(e.TaskID, "event.forward.before")
+	defer failpoint.ReachFor(e.TaskID, "event.forward.after")
+	_, err = eventsapi.NewTTRPCEventsClient(conn.Client).Forward(o.ctx, &eventsapi.ForwardRequest{Envelope: e.Envelope})
+	return err
+}
+
+func sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) {
 	select {
-	case <-o.wake:
-	case <-until:
+	case <-time.After(d):
+	case <-wake:
 	case <-ctx.Done():
 	}
 }

@@ -1,10 +1,12 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -18,21 +20,24 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 )
 
 // daemon stands in for containerd, on a fake clock and with faults to order.
 type daemon struct {
 	mu       sync.Mutex
 	down     bool
+	address  string
 	since    time.Time
 	dropNext bool // take the next event, but die before answering
 	topics   []string
 }
 
-func (d *daemon) dial() (net.Conn, time.Time, error) {
+func (d *daemon) dial(_ context.Context, address string) (net.Conn, time.Time, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.down {
+	if d.down || address != cmp.Or(d.address, "first") {
 		return nil, d.since, net.ErrClosed
 	}
 	ours, theirs := net.Pipe()
@@ -56,6 +61,8 @@ func (d *daemon) serve(conn net.Conn) {
 		d.set(func() {
 			if topic := forward.GetEnvelope().GetTopic(); topic == "invalid" {
 				code = codes.InvalidArgument
+			} else if topic == "failing" {
+				code = codes.Internal
 			} else {
 				d.topics = append(d.topics, topic)
 			}
@@ -80,14 +87,15 @@ func (d *daemon) set(change func()) {
 func (d *daemon) after(elapsed time.Duration) (topics []string) {
 	time.Sleep(elapsed)
 	synctest.Wait()
-	d.set(func() { topics = d.topics })
+	d.set(func() { topics = slices.Clone(d.topics) })
 	return topics
 }
 
 func scenario(t *testing.T, d *daemon, play func(t *testing.T, o *Outbox, add func(id, topic string))) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		o := start(t.Context(), d.dial)
+		o := New(t.Context(), "first")
+		o.dial = d.dial
 		play(t, o, func(id, topic string) {
 			o.Add(Event{TaskID: id, Envelope: &types.Envelope{Namespace: "ns", Topic: topic, Timestamp: timestamppb.Now()}})
 		})
@@ -104,10 +112,12 @@ func TestBacklogOutlastsAnOutageAndWaitsForSubscribers(t *testing.T) {
 		assert.Equal(t, 3, o.Len())
 
 		d.set(func() { d.down = false })
-		assert.Empty(t, d.after(maxRetry))
+		assert.Empty(t, d.after(timeouts.EventRetryMax))
 		add("new", "new create")
 		assert.Equal(t, []string{"new create"}, d.after(0), "a task with no backlog is not held")
-		assert.Equal(t, []string{"new create", "a oom", "b exit", "a exit"}, d.after(subscriberGrace))
+		all := d.after(timeouts.Subscribers)
+		assert.Contains(t, all, "b exit")
+		assert.Equal(t, []string{"new create", "a oom", "a exit"}, slices.DeleteFunc(all, func(topic string) bool { return topic == "b exit" }))
 		assert.Zero(t, o.Len())
 	})
 }
@@ -115,9 +125,9 @@ func TestBacklogOutlastsAnOutageAndWaitsForSubscribers(t *testing.T) {
 func TestRecoveredBacklogWaitsForSubscribersToo(t *testing.T) {
 	d := &daemon{}
 	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
-		d.set(func() { d.since = time.Now().Add(-subscriberGrace / 2) })
+		d.set(func() { d.since = time.Now().Add(-timeouts.Subscribers / 2) })
 		o.Add(Event{TaskID: "a", Envelope: &types.Envelope{Topic: "oom", Timestamp: timestamppb.New(time.Now().Add(-time.Minute))}})
-		assert.Empty(t, d.after(subscriberGrace/2-1))
+		assert.Empty(t, d.after(timeouts.Subscribers/2-1))
 		assert.Equal(t, []string{"oom"}, d.after(1))
 	})
 }
@@ -125,31 +135,48 @@ func TestRecoveredBacklogWaitsForSubscribersToo(t *testing.T) {
 func TestExitOfTheOutageThatIsLearnedLateWaitsForSubscribers(t *testing.T) {
 	d := &daemon{}
 	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
-		d.set(func() { d.since = time.Now().Add(-subscriberGrace / 2) })
+		d.set(func() { d.since = time.Now().Add(-timeouts.Subscribers / 2) })
 		add("new", "create")
 		assert.Equal(t, []string{"create"}, d.after(0))
 
 		o.Add(Event{TaskID: "a", Occurred: time.Now().Add(-time.Minute), Envelope: &types.Envelope{Topic: "exit", Timestamp: timestamppb.Now()}})
-		assert.Equal(t, []string{"create"}, d.after(subscriberGrace/2-1))
+		assert.Equal(t, []string{"create"}, d.after(timeouts.Subscribers/2-1))
 		assert.Equal(t, []string{"create", "exit"}, d.after(1))
 	})
 }
 
-func TestFlushSkipsTheGraceAndIsBounded(t *testing.T) {
+func TestExpediteSkipsTheGraceOfOneTask(t *testing.T) {
 	d := &daemon{down: true}
 	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
 		add("a", "a exit")
 		add("b", "b exit")
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
-		o.Flush(ctx, "ns", "b")
-		assert.Equal(t, 2, o.Len(), "giving up drops nothing")
+		assert.Empty(t, d.after(time.Second))
 
 		d.set(func() { d.down = false })
-		began := time.Now()
-		o.Flush(t.Context(), "ns", "b")
-		assert.Zero(t, time.Since(began))
+		o.Expedite("ns", "b")
 		assert.Equal(t, []string{"b exit"}, d.after(0))
+		assert.Equal(t, 1, o.Len())
+	})
+}
+
+func TestEventThatKeepsFailingHoldsUpOnlyItsTask(t *testing.T) {
+	d := &daemon{}
+	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
+		add("a", "failing")
+		add("a", "a exit")
+		add("b", "b exit")
+		assert.Equal(t, []string{"b exit"}, d.after(time.Minute))
+		assert.Equal(t, 2, o.Len())
+	})
+}
+
+func TestEventsFollowContainerdToANewAddress(t *testing.T) {
+	d := &daemon{address: "second"}
+	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
+		add("old", "exit")
+		assert.Empty(t, d.after(time.Minute))
+		o.AddAddress("second", 1)
+		assert.Equal(t, []string{"exit"}, d.after(timeouts.EventRetryMax+timeouts.Subscribers))
 	})
 }
 

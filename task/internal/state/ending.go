@@ -12,7 +12,7 @@ import (
 )
 
 // Unknown returns the ending of a process that never ran, or that nobody saw end.
-func Unknown() *Ending { return &Ending{At: time.Now().UTC()} }
+func Unknown(now time.Time) *Ending { return &Ending{At: now.UTC()} }
 
 // SetStatus fills in the code and signal from a wait status.
 func (e *Ending) SetStatus(status unix.WaitStatus) {
@@ -36,15 +36,11 @@ func Observed(exited *wire.Exited) *Ending {
 	return e
 }
 
-// Account adds the container's figures to init's ending. samples are the
-// keeper's readings at the exit, if any.
-func (t *Task) Account(e *Ending, samples []string) {
-	if !t.OwnCgroup {
-		return
-	}
-	usage := t.Cgroup.Usage(samples)
+// Account adds the figures of the container's cgroup to init's ending. If the
+// cgroup was gone too soon to be read, diedOfOOM judges a death by SIGKILL.
+func (t *Task) Account(e *Ending, usage runtime.Usage, diedOfOOM func() bool) {
 	kills := max(usage.OOMKills, t.OOM.Reported, t.OOM.Before)
-	if usage.Gone && e.Signal == int(unix.SIGKILL) && t.diedOfOOM() {
+	if usage.Gone && e.Signal == int(unix.SIGKILL) && diedOfOOM() {
 		kills = max(kills, t.OOM.Survived+1, t.OOM.Before+1)
 	}
 	e.OOMKills = kills - t.OOM.Before
@@ -53,13 +49,4 @@ func (t *Task) Account(e *Ending, samples []string) {
 	e.OOMKilled = e.Signal == int(unix.SIGKILL) && !t.OOM.KillSent && kills > max(t.OOM.Survived, t.OOM.Before)
 	e.CPUTime = cmp.Or(usage.CPUTime, e.CPUTime)
 	e.PeakMemory = cmp.Or(usage.PeakMemory, e.PeakMemory)
-}
-
-// diedOfOOM judges init's death by SIGKILL when its cgroup is gone. The kernel's
-// log is exact. Without it, a kill among the siblings must do as evidence.
-func (t *Task) diedOfOOM() bool {
-	if logged, err := runtime.LoggedOOMKill(int(t.Init.Pid), t.CreatedAt); err == nil {
-		return logged
-	}
-	return !t.OOM.KillSent && t.Cgroup.ParentOOMKills() > t.OOM.ParentBefore
 }

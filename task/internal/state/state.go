@@ -1,5 +1,5 @@
 // Package state is what a server must know of a task to take it over: the stored
-// form, and the state machine.
+// form, and the state machine. It does no I/O.
 //
 // The form is JSON with a format number. Within a format, fields are only added,
 // and their zero values mean what their absence meant.
@@ -8,6 +8,7 @@ package state
 import (
 	"encoding/json"
 	"fmt"
+	"path/filepath"
 	"time"
 
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
@@ -31,9 +32,13 @@ type Task struct {
 	Bundle    bundle.Dir `json:"bundle"`
 	BootID    string     `json:"boot_id"`
 	CreatedAt time.Time  `json:"created_at"`
+	// SpecTime is when config.json was written. It tells this run's bundle from a later one at the same path.
+	SpecTime time.Time `json:"spec_time,omitzero"`
 
 	Keeper       proc.Identity `json:"keeper"`
 	KeeperSocket string        `json:"keeper_socket"`
+	// LockFile keeps the disk work of successive servers in order.
+	LockFile string `json:"lock_file,omitempty"`
 
 	Runtime     runtime.OCI `json:"runtime"`
 	IoUID       uint32      `json:"io_uid,omitempty"`
@@ -42,6 +47,8 @@ type Task struct {
 	LedgerDir   string      `json:"ledger_dir"`
 	SharesPids  bool        `json:"shares_pids,omitempty"`
 	CgroupsPath string      `json:"cgroups_path,omitempty"`
+	// RuntimeFixed says that the runtime was named by its path, and is not to be looked for elsewhere.
+	RuntimeFixed bool `json:"runtime_fixed,omitempty"`
 	// Checkpoint, if set, is restored at Start.
 	Checkpoint       string `json:"checkpoint,omitempty"`
 	ParentCheckpoint string `json:"parent_checkpoint,omitempty"`
@@ -49,7 +56,7 @@ type Task struct {
 	// HasRootfs says that the shim mounts the root file system, and Mounted that it has.
 	HasRootfs bool `json:"has_rootfs,omitempty"`
 	Mounted   bool `json:"mounted,omitempty"`
-	// Failure, once set, turns a Create into its rollback.
+	// Failure is why Create is being undone.
 	Failure *Failure `json:"failure,omitempty"`
 
 	Cgroup    runtime.Cgroup `json:"cgroup,omitzero"`
@@ -70,6 +77,8 @@ type Failure struct {
 	Message string `json:"message"`
 }
 
+func (f *Failure) Error() string { return f.Message }
+
 // OOM holds readings of the cgroup's count of OOM kills.
 type OOM struct {
 	Before   uint64 `json:"before,omitempty"`   // when the container got the cgroup
@@ -85,7 +94,7 @@ type OOM struct {
 type Process struct {
 	ExecID string `json:"exec_id,omitempty"`
 	Status Status `json:"status"`
-	// Call is the call that owns a pending status, or that deleted the process.
+	// Call is the request that owns a pending status, or that deleted the process.
 	Call uint64 `json:"call,omitempty"`
 	// Name is the keeper's name for the process.
 	Name string `json:"name,omitempty"`
@@ -130,6 +139,24 @@ func (e *Ending) ExitStatus() uint32 {
 func (p *Process) Apply(e Event) (err error) {
 	p.Status, err = p.Status.After(e)
 	return err
+}
+
+// Journal returns the file in which the keeper notes init's exit.
+func (t *Task) Journal() string { return t.Bundle.Private("exit") }
+
+// PidFile returns the file to which the runtime writes a process's pid. Init's is
+// where the runc shim has it, since node agents look there.
+func (t *Task) PidFile(p *Process) string {
+	if p.ExecID == "" {
+		return t.Bundle.Join("init.pid")
+	}
+	return t.Bundle.Private(p.Name + ".pid")
+}
+
+// ConsoleSocket returns the socket on which the keeper receives the terminal of the
+// process with this name. It is beside the keeper's, since a bundle's path is too long for one.
+func (t *Task) ConsoleSocket(name string) string {
+	return filepath.Join(filepath.Dir(t.KeeperSocket), "tty-"+t.RunID+"-"+name)
 }
 
 // Record returns the task as the ledger has it.
@@ -178,6 +205,16 @@ func Decode[T Task | Process](b []byte) (*T, error) {
 		return nil, fmt.Errorf("damaged task state: %w", err)
 	case s.Format < 1:
 		return nil, fmt.Errorf("damaged task state: format %d", s.Format)
+	}
+	switch v := any(&s.State).(type) {
+	case *Task:
+		if v.Init.Status == Creating && v.Failure != nil {
+			v.Init.Status = Undoing
+		}
+	case *Process:
+		if v.Status == Created && v.Exit != nil {
+			v.Status = Aborted
+		}
 	}
 	return &s.State, nil
 }

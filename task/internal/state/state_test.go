@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/proc"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/ledger"
@@ -83,7 +82,7 @@ func TestWhoseOOMKill(t *testing.T) {
 	} {
 		task := Task{OwnCgroup: true, Cgroup: runtime.Cgroup{Unified: "/gone"}, OOM: c.known}
 		e := Observed(&wire.Exited{WaitStatus: c.status})
-		task.Account(e, []string{"oom 9\noom_kill " + c.count + "\n", "usage_usec 1500\n", "4096\n"})
+		task.Account(e, task.Cgroup.Usage([]string{"oom 9\noom_kill " + c.count + "\n", "usage_usec 1500\n", "4096\n"}), nil)
 		assert.Equal(t, c.killed, e.OOMKilled, name)
 		assert.Equal(t, c.kills, e.OOMKills, name)
 		assert.EqualValues(t, 137, e.ExitStatus(), name)
@@ -92,18 +91,19 @@ func TestWhoseOOMKill(t *testing.T) {
 	}
 }
 
-func TestOnlyProofDisownsATask(t *testing.T) {
-	task := Task{RunID: "a", Bundle: bundle.Dir(t.TempDir())}
-	assert.True(t, task.Disowned(), "the bundle is another's, or gone")
-
-	require.NoError(t, os.Mkdir(task.Bundle.Private(""), 0o700))
-	require.NoError(t, os.WriteFile(task.Bundle.Private(manifestName), []byte("torn"), 0o600))
-	assert.False(t, task.Disowned())
-	require.NoError(t, task.WriteManifest())
-	assert.False(t, task.Disowned())
-
-	for _, other := range []Task{{RunID: "b", Bundle: task.Bundle}, {RunID: "a", Bundle: task.Bundle, Salvaged: true}} {
-		require.NoError(t, other.WriteManifest())
-		assert.True(t, task.Disowned())
+// A server of format 1 knows only that format's statuses.
+func TestStatusesAreStoredInTheWordsOfFormat1(t *testing.T) {
+	format1 := []Status{Creating, Created, Starting, Running, Pausing, Paused, Stopped, Deleted}
+	for status := range transitions {
+		stored, err := status.MarshalText()
+		require.NoError(t, err)
+		assert.Contains(t, format1, Status(stored))
 	}
+
+	task, err := Decode[Task](Encode(&Task{Failure: &Failure{Message: "no"}, Init: Process{Status: Undoing}}))
+	require.NoError(t, err)
+	assert.Equal(t, Undoing, task.Init.Status)
+	exec, err := Decode[Process](Encode(&Process{Status: Aborted, Exit: Unknown(time.Now())}))
+	require.NoError(t, err)
+	assert.Equal(t, Aborted, exec.Status)
 }

@@ -11,7 +11,7 @@ import (
 	"pgregory.net/rapid"
 )
 
-var allEvents = []Event{Start, Pause, Resume, Delete, Exec, Update, Checkpoint, Succeed, Fail, Exit}
+var allEvents = []Event{Start, Pause, Resume, Delete, Exec, StartExec, Update, Checkpoint, Succeed, Fail, Abort, Exit}
 
 func TestAnyHistoryKeepsThePromises(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
@@ -26,8 +26,9 @@ func TestAnyHistoryKeepsThePromises(t *testing.T) {
 				continue
 			}
 			require.NotEqual(t, Deleted, before, "nothing follows deletion")
-			require.True(t, !exited || event == Delete, "only deletion follows an exit")
-			require.Equal(t, event == Exit, p.Status == Stopped, "only an exit stops a process")
+			require.True(t, !exited || event == Succeed || event == Delete, "only its announcement and deletion follow an exit")
+			require.Equal(t, event == Exit, p.Status == Settling)
+			require.True(t, exited || p.Status != Flushing && p.Status != Stopped, "only an exit stops a process")
 			require.False(t, p.Status == Deleted && started && !exited, "a live process is never deleted")
 			require.False(t, event == Exit && (!created || before == Starting), "an exit follows its announcement")
 			require.False(t, event == Start && started, "a process starts once")
@@ -38,7 +39,11 @@ func TestAnyHistoryKeepsThePromises(t *testing.T) {
 			// A crash may come at any point.
 			restored, err := Decode[Process](Encode(&p))
 			require.NoError(t, err)
-			require.Equal(t, p, *restored)
+			require.Equal(t, p.Status.Ended(), restored.Status.Ended())
+			require.Equal(t, p.Status.Visible(), restored.Status.Visible())
+			if _, renamed := storedAs[p.Status]; !renamed {
+				require.Equal(t, p, *restored)
+			}
 		}
 	})
 }
@@ -55,6 +60,7 @@ func TestEveryStatusLeadsToDeletion(t *testing.T) {
 			}
 		}
 		assert.True(t, reached[Deleted], "from %s", start)
+		assert.Equal(t, Deleted, transitions[start][Discard], "from %s", start)
 	}
 }
 
@@ -62,7 +68,8 @@ func TestRefusalsThatCallersMatchAsText(t *testing.T) {
 	for event, text := range map[Event]string{
 		Exec: "cannot exec in a stopped state", Pause: "cannot pause a stopped container", Start: "cannot start a stopped process",
 	} {
-		_, err := Stopped.After(event)
-		assert.ErrorContains(t, err, text)
+		for _, status := range []Status{Settling, Flushing, Stopped} {
+			assert.ErrorContains(t, status.Allows(event), text)
+		}
 	}
 }

@@ -1,0 +1,131 @@
+// Package timeouts holds the time limits of the server and of the shim's delete
+// command. Each names the outside deadline or the fault that it serves.
+package timeouts
+
+import "time"
+
+// Requests.
+const (
+	// Abandoned is how long a change may go on after containerd has gone away.
+	// Most finish, and containerd finds the result when it returns.
+	Abandoned = 10 * time.Second
+	// KillQueued is how long a Kill waits behind a request whose runtime may be stuck.
+	KillQueued = time.Second
+	// DeleteQueued is how long a Delete waits behind such a request before it cancels that.
+	DeleteQueued = 2 * time.Second
+	// DeleteReply is kept back from a Delete's deadline, so that the caller hears
+	// the outcome. CRI allows 10 s, and says 255 for a task that vanished unheard.
+	DeleteReply = 500 * time.Millisecond
+	// Settling is how long a read waits for an exit that is being recorded. It
+	// fits into the 2 s that containerd gives State.
+	Settling = 500 * time.Millisecond
+	// Status is how long sandboxctl status waits for a keeper that may be stopped.
+	Status = time.Second
+)
+
+// The OCI runtime and containers.
+const (
+	// LateResult lets an expired request that is replayed fetch a result that the keeper has.
+	LateResult = 200 * time.Millisecond
+	// RuntimeDeath is how long a killed runtime, which may be in state D, is waited for.
+	RuntimeDeath = time.Second
+	// CleanUp is how long the server waits for a clean-up that may be stuck. The clean-up goes on.
+	CleanUp = 5 * time.Second
+	// Leftover ends a run of the runtime that nobody waits for any more. A hung
+	// one would otherwise keep its keeper alive for ever.
+	Leftover = 10 * time.Minute
+	// StartPoll is the pause between questions to a runtime whose start command
+	// has not returned, while containerd restarts and is about to ask for State.
+	StartPoll = 100 * time.Millisecond
+	// KillEffect is how long init may outlive a SIGKILL before the server takes
+	// its cgroup to be frozen or its runtime to be stuck.
+	KillEffect = 250 * time.Millisecond
+	// ExecExits is how long init's exit waits for execs that may be in state D.
+	ExecExits = 5 * time.Second
+	// OOMPoll is the pause between readings of a cgroup's OOM kills after a memory
+	// event, since cgroup v1 gives notice before it kills. OOMPolls is their number.
+	OOMPoll  = 50 * time.Millisecond
+	OOMPolls = 20
+)
+
+// Output and events.
+const (
+	// ReaderFlush is how long Wait's reply is held for a reader, since ctr and
+	// nerdctl stop reading when it comes. ReaderStall is the same without progress.
+	ReaderFlush = 2 * time.Second
+	ReaderStall = time.Second
+	// Drain is how long Delete waits for a slow reader. The runc shim allows 10 s.
+	Drain = 20 * time.Second
+	// EventFlush is how long Delete waits for a containerd that takes no events. They stay queued.
+	EventFlush = 2 * time.Second
+	// Subscribers is how long a backlog of events is held after containerd's
+	// return. containerd keeps no events, so one sent before its clients are back is lost.
+	Subscribers = 2 * time.Second
+	// The pause after containerd refuses a connection or an event grows between these.
+	EventRetryMin = 10 * time.Millisecond
+	EventRetryMax = 500 * time.Millisecond
+)
+
+// Disks.
+const (
+	// DiskStall is how long a client is kept waiting for the ledger's disk.
+	DiskStall = time.Second
+	// The pause before a failed ledger write is retried grows between these.
+	DiskRetryMin = 100 * time.Millisecond
+	DiskRetryMax = 2 * time.Second
+	// WorkerCheck is the interval at which a disk worker that owes a result is
+	// checked for having been stopped or killed.
+	WorkerCheck = 100 * time.Millisecond
+	// WorkerStart is how long a worker may take to start on a busy machine before
+	// that time counts as the disk's.
+	WorkerStart = 3 * time.Second
+	// Upkeep keeps the ledger's upkeep off the path of the request that prompts
+	// it, and lets many deletions share one.
+	Upkeep = time.Second
+)
+
+// A lost keeper.
+const (
+	// KeeperDeath tells a keeper that died from one that only closed its connection.
+	KeeperDeath = time.Second
+	// DeleteCommand fits into the 5 s after which containerd kills the delete command.
+	DeleteCommand = 4 * time.Second
+	// KeeperNudge is the part of those 5 s for telling a keeper that is alive after all.
+	KeeperNudge = 250 * time.Millisecond
+	// Salvage is the same for a server, which nobody waits for, and leaves time for slow hooks.
+	Salvage = 30 * time.Second
+	// SalvageRecord is the part of either limit that is kept for recording the exit.
+	SalvageRecord = time.Second
+	// SalvageLock is how long another salvager, which may be stopped, is waited for.
+	SalvageLock = 1500 * time.Millisecond
+	// InitDeath is how long a killed init, which may be in state D, is waited for.
+	InitDeath = 300 * time.Millisecond
+	// Journal is how long a keeper that is alive after all may take to note that death.
+	Journal = 500 * time.Millisecond
+)
+
+// The server's process.
+const (
+	// Linger saves a start of the server for each of a series of short containers.
+	Linger = 2 * time.Second
+	// LastLinger is the same at shutdown, when it only lets the last writes finish.
+	LastLinger = 200 * time.Millisecond
+	// Hello is how long a new connection may stay silent.
+	Hello = time.Minute
+	// Shutdown is how long a SIGTERM counts as a shutdown. systemd sends SIGKILL after 90 s.
+	Shutdown = 2 * time.Minute
+	// SameShutdown is how long after its SIGTERM the server still tells a keeper that connects.
+	SameShutdown = 5 * time.Second
+	// ShortLife is the life of a server that counts as part of a crash loop.
+	ShortLife = 250 * time.Millisecond
+	// The pause of a server that starts in a crash loop grows between these. A
+	// keeper kills a server that sleeps for 3.5 s.
+	RestartMin = 10 * time.Millisecond
+	RestartMax = time.Second
+	// CrashRetry is the pause before work is replayed, for each crash that it has
+	// caused. Other pods are served meanwhile.
+	CrashRetry = 250 * time.Millisecond
+	// CrashMemory is how long a crash is held against a piece of work, so that
+	// chance kills do not add up against a Wait that lasts for weeks.
+	CrashMemory = 10 * time.Minute
+)

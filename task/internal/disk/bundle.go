@@ -1,0 +1,179 @@
+package disk
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/errdefs"
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
+	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/runtime"
+)
+
+// plan decides everything about a task that the settings have a say in, so that a
+// later edit to them cannot touch it.
+func plan(op *Op, result *Result) error {
+	t := &op.Task
+	spec, err := t.Bundle.Spec()
+	if err != nil {
+		return err
+	}
+	node, err := settings.Load(op.Env.Settings)
+	if err != nil {
+		return err
+	}
+	requested := new(anypb.Any)
+	if err := proto.Unmarshal(op.Data, requested); err != nil {
+		return err
+	}
+	options, err := node.WithOptions(requested)
+	if err != nil {
+		return err
+	}
+	if t.Runtime, err = runtime.Resolve(options, t.Namespace, spec.Linux.CgroupsPath, op.Env.Path); err != nil {
+		return err
+	}
+	t.RuntimeFixed, t.IoUID, t.IoGID = strings.Contains(options.BinaryName, "/"), options.IoUID, options.IoGID
+	t.Name, t.SharesPids, t.CgroupsPath, t.SpecTime = spec.Name(), spec.SharesPids(), spec.Linux.CgroupsPath, SpecTime(t.Bundle)
+	t.SpoolLimit, t.LedgerDir = node.SpoolLimit, cmp.Or(node.LedgerDir, ledgerstore.DefaultDir(t.Bundle.ContainerdRoot()))
+	t.BootID, err = ledgerstore.BootID()
+	result.Task = t
+	return err
+}
+
+func inspect(op *Op, result *Result) error {
+	result.Runtime, result.WorkDir, result.Disowned = runtimePath(op), op.Task.Bundle.Work(), Disowned(&op.Task)
+	// The keeper and the runtime are about to write to the shim's directory, which somebody may have removed.
+	if _, err := os.Stat(op.Task.Bundle.Private(manifestName)); os.IsNotExist(err) && !result.Disowned {
+		return writeManifest(&op.Task)
+	}
+	return nil
+}
+
+func runtimePath(op *Op) string {
+	if op.Task.RuntimeFixed {
+		return op.Task.Runtime.Path
+	}
+	return op.Task.Runtime.Locate(op.Env.Path)
+}
+
+// forceDelete removes the container of a task that has lost its keeper.
+func forceDelete(op *Op, _ *Result) error {
+	t := &op.Task
+	args := []string{"delete", "--force", t.ID}
+	if t.Init.Pid == 0 && t.Checkpoint == "" {
+		// Create may have failed over another's container of this ID. Ours never started.
+		args = []string{"delete", t.ID}
+	}
+	cmd := exec.Command(runtimePath(op), t.Runtime.Args("", args...)...)
+	cmd.Dir, cmd.WaitDelay = string(t.Bundle), timeouts.LateResult
+	output, err := cmd.CombinedOutput()
+	if err != nil {
+		err = runtime.Failure("delete", nil, output, err.Error())
+	}
+	runtime.RemoveCgroup(t.CgroupsPath)
+	if t.Init.Pid == 0 || errdefs.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+// writeFile renames the file into place, since a runtime that an earlier server started may be reading it.
+func writeFile(op *Op, _ *Result) error {
+	if Disowned(&op.Task) {
+		return errDisowned
+	}
+	return replaceFile(op.Paths[0], op.Data)
+}
+
+func copyFile(op *Op, result *Result) (err error) {
+	if op.Data, err = os.ReadFile(op.Paths[0]); err != nil {
+		return err
+	}
+	op.Paths = op.Paths[1:]
+	return writeFile(op, result)
+}
+
+func remove(op *Op, _ *Result) (err error) {
+	if !replaced(&op.Task) {
+		for _, path := range op.Paths {
+			err = errors.Join(err, os.RemoveAll(path))
+		}
+	}
+	return err
+}
+
+func makeFIFOs(op *Op, _ *Result) error {
+	if Disowned(&op.Task) {
+		return errDisowned
+	}
+	for _, path := range op.Paths {
+		if err := unix.Mkfifo(path, 0o600); err != nil && !os.IsExist(err) {
+			return &os.PathError{Op: "mkfifo", Path: path, Err: err}
+		}
+	}
+	return nil
+}
+
+func createLog(op *Op, _ *Result) error {
+	path := op.Paths[0]
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return fmt.Errorf("log file: %w", err)
+	}
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o644)
+	if err != nil {
+		return fmt.Errorf("log file: %w", err)
+	}
+	return f.Close()
+}
+
+func mountRootfs(op *Op, result *Result) error {
+	// A mount of an overlay empties its work directory. One that completed late
+	// would do that under the next run that was given the same snapshot.
+	defer lock(op.Task.LockFile, fmt.Sprint(op.Mounts))()
+	target := op.Task.Bundle.Rootfs()
+	if Disowned(&op.Task) {
+		return errDisowned
+	}
+	if err := os.Mkdir(target, 0o711); err != nil && !os.IsExist(err) {
+		return err
+	}
+	if op.Replay {
+		if err := unmountRootfs(op, result); err != nil {
+			return err
+		}
+	}
+	for i, m := range op.Mounts {
+		if i > 0 && Disowned(&op.Task) {
+			return errDisowned // the last mount was late
+		}
+		if err := m.Mount(target); err != nil {
+			return fmt.Errorf("failed to mount rootfs: %w", err)
+		}
+	}
+	return nil
+}
+
+func unmountRootfs(op *Op, _ *Result) error {
+	if !op.Task.HasRootfs || replaced(&op.Task) {
+		return nil
+	}
+	if err := mount.UnmountRecursive(op.Task.Bundle.Rootfs(), 0); err != nil {
+		return fmt.Errorf("failed to unmount rootfs: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,100 @@
+package disk
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/bundle"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
+)
+
+// The manifest is a copy of a task's state in its bundle, for cleaning up when
+// the keeper is gone. It is written before Create makes anything, when init's
+// pid is known, and when the task is deleted. It needs no flush, since bundles
+// end with the boot.
+const manifestName = "task.json"
+
+var errDisowned = errors.New("containerd has given up the task's bundle")
+
+// ReadManifest reads the manifest of a bundle.
+func ReadManifest(dir bundle.Dir) (*state.Task, error) {
+	path := dir.Private(manifestName)
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	t, err := state.Decode[state.Task](content)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return t, nil
+}
+
+func saveManifest(op *Op, _ *Result) error {
+	t := &op.Task
+	first := t.Init.Status == state.Creating && t.Init.Pid == 0
+	if !first && Disowned(t) {
+		return errDisowned
+	}
+	// A client other than containerd may use a bundle again, which then has the last run's manifest.
+	if first && !t.SpecTime.IsZero() && !SpecTime(t.Bundle).Equal(t.SpecTime) {
+		return errDisowned
+	}
+	return writeManifest(t)
+}
+
+func writeManifest(t *state.Task) error {
+	if err := replaceFile(t.Bundle.Private(manifestName), state.Encode(t)); err != nil {
+		return fmt.Errorf("save the task's state: %w", err)
+	}
+	return nil
+}
+
+func replaceFile(path string, content []byte) error {
+	_ = os.Mkdir(filepath.Dir(path), 0o700) // the write tells if that mattered
+	f, err := os.CreateTemp(filepath.Dir(path), ".new")
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(content)
+	if err = errors.Join(err, f.Close()); err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		_ = os.Remove(f.Name())
+	}
+	return err
+}
+
+// SpecTime returns when a bundle's config.json was written, or zero if it is gone.
+func SpecTime(dir bundle.Dir) time.Time {
+	info, err := os.Stat(dir.Join("config.json"))
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime().UTC()
+}
+
+// Disowned reports whether containerd has given the task up without asking its
+// keeper: it has run the shim's delete command, or removed or reused the bundle.
+func Disowned(t *state.Task) bool {
+	if m, err := ReadManifest(t.Bundle); err == nil {
+		return m.RunID != t.RunID || m.Salvaged
+	}
+	return replaced(t)
+}
+
+// replaced reports whether the bundle is gone, or is another run's.
+func replaced(t *state.Task) bool {
+	if m, err := ReadManifest(t.Bundle); err == nil {
+		return m.RunID != t.RunID
+	}
+	if !t.SpecTime.IsZero() {
+		return !SpecTime(t.Bundle).Equal(t.SpecTime)
+	}
+	_, err := os.Stat(t.Bundle.Private(""))
+	return os.IsNotExist(err)
+}

@@ -1,0 +1,56 @@
+package disk
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandboxshim/sandboxshim/internal/bundle"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
+)
+
+func TestOnlyProofDisownsATask(t *testing.T) {
+	task := &state.Task{RunID: "a", Bundle: bundle.Dir(t.TempDir())}
+	assert.True(t, Disowned(task), "the bundle is another's, or gone")
+
+	require.NoError(t, os.Mkdir(task.Bundle.Private(""), 0o700))
+	require.NoError(t, os.WriteFile(task.Bundle.Private(manifestName), []byte("torn"), 0o600))
+	assert.False(t, Disowned(task))
+	require.NoError(t, writeManifest(task))
+	assert.False(t, Disowned(task))
+
+	for _, other := range []state.Task{{RunID: "b", Bundle: task.Bundle}, {RunID: "a", Bundle: task.Bundle, Salvaged: true}} {
+		require.NoError(t, writeManifest(&other))
+		assert.True(t, Disowned(task))
+	}
+}
+
+// newRun returns a running task whose bundle has a spec and nothing else.
+func newRun(t *testing.T) state.Task {
+	t.Helper()
+	dir := bundle.Dir(t.TempDir())
+	require.NoError(t, os.WriteFile(dir.Join("config.json"), []byte("{}"), 0o600))
+	return state.Task{
+		RunID: "a", Bundle: dir, SpecTime: SpecTime(dir), LockFile: t.TempDir() + "/locks", Init: state.Process{Status: state.Running, Pid: 7},
+	}
+}
+
+func TestSpecTellsABundleThatHasLostItsManifestFromTheNextRuns(t *testing.T) {
+	task := newRun(t)
+	require.NoError(t, inspect(&Op{Task: task}, new(Result)))
+	repaired, err := ReadManifest(task.Bundle)
+	require.NoError(t, err)
+	assert.Equal(t, task, *repaired)
+
+	require.NoError(t, os.RemoveAll(task.Bundle.Private("")))
+	require.NoError(t, os.Chtimes(task.Bundle.Join("config.json"), time.Time{}, time.Now().Add(time.Second)))
+	theirs := task.Bundle.Join("init.pid")
+	require.NoError(t, os.WriteFile(theirs, []byte("8"), 0o600))
+	require.ErrorIs(t, saveManifest(&Op{Task: task}, nil), errDisowned)
+	require.NoError(t, remove(&Op{Task: task, Paths: []string{theirs}}, nil))
+	assert.FileExists(t, theirs)
+	assert.NoDirExists(t, task.Bundle.Private(""))
+}

@@ -1,0 +1,124 @@
+// Package host asks the kernel about containers. It reads only /proc and the
+// cgroup file system, whose waits end when the process is killed.
+package host
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sandboxshim/sandboxshim/internal/descriptors"
+	"github.com/sandboxshim/sandboxshim/internal/proc"
+	"github.com/sandboxshim/sandboxshim/runtime"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
+)
+
+// spareDescriptors are kept for the cgroups and clean-ups of running tasks.
+const spareDescriptors = 64
+
+// Kernel is the real host. A method that takes a task does nothing to a cgroup that is not the task's own.
+type Kernel struct{}
+
+// Admit fails if the server has no room for another task.
+func (Kernel) Admit() error {
+	if err := descriptors.Require(spareDescriptors); err != nil {
+		return fmt.Errorf("%w: %w", err, errdefs.ErrResourceExhausted)
+	}
+	return nil
+}
+
+// ExpectLaunch says that the runtime is about to start a process.
+func (Kernel) ExpectLaunch() { runtime.ExpectMigration() }
+
+// Identify fills in what can be learned of a task's init only while it lives.
+func (Kernel) Identify(t *state.Task) {
+	pid := int(t.Init.Pid)
+	t.InitIdentity, _ = proc.Identify(pid)
+	cgroup, err := runtime.CgroupOf(pid)
+	keepers, _ := runtime.CgroupOf(t.Keeper.Pid)
+	t.Cgroup, t.OwnCgroup = cgroup, err == nil && cgroup.Apart(keepers)
+	t.OOM = state.OOM{ParentBefore: cgroup.ParentOOMKills()}
+	if t.OwnCgroup {
+		if err := cgroup.EnableAccounting(); err != nil {
+			log.L.WithError(err).WithField("id", t.ID).Debug("enable cgroup controllers")
+		}
+		t.OOM.Before = cgroup.OOMKills()
+		t.OOM.Reported = t.OOM.Before
+	}
+}
+
+// Pids lists the container's processes.
+func (Kernel) Pids(t *state.Task) ([]uint32, error) { return t.Cgroup.Pids() }
+
+// Stats returns the container's metrics.
+func (Kernel) Stats(t *state.Task) (proto.Message, error) { return t.Cgroup.Stats() }
+
+// WatchMemory calls notify whenever the container may have had an OOM kill.
+func (Kernel) WatchMemory(t *state.Task, notify func()) (stop func(), err error) {
+	return t.Cgroup.WatchMemory(notify)
+}
+
+// OOMKills returns the cgroup's count of OOM kills, and whether init has outlived them so far.
+func (Kernel) OOMKills(t *state.Task) (kills uint64, initLives bool) {
+	kills = t.Cgroup.OOMKills()
+	return kills, kills > t.OOM.Before && !t.InitIdentity.Doomed()
+}
+
+// Account adds the container's figures to init's ending. samples are the keeper's readings at the exit, if any.
+func (Kernel) Account(t *state.Task, e *state.Ending, samples []string) {
+	if !t.OwnCgroup {
+		return
+	}
+	t.Account(e, t.Cgroup.Usage(samples), func() bool {
+		// The kernel's log is exact. Without it, a kill among the siblings must do as evidence.
+		if logged, err := runtime.LoggedOOMKill(int(t.Init.Pid), t.CreatedAt); err == nil {
+			return logged
+		}
+		return !t.OOM.KillSent && t.Cgroup.ParentOOMKills() > t.OOM.ParentBefore
+	})
+}
+
+// SignalOthers signals the container's processes apart from init, which only its parent may signal.
+func (Kernel) SignalOthers(t *state.Task, signal unix.Signal) {
+	if t.OwnCgroup {
+		t.Cgroup.Signal(signal, func(pid int) bool { return pid == t.InitIdentity.Pid && !t.InitIdentity.Ends(0) })
+	}
+}
+
+// Thaw lets the container's killed processes die.
+func (Kernel) Thaw(t *state.Task) {
+	if t.OwnCgroup {
+		t.Cgroup.Thaw()
+	}
+}
+
+// KillHalfMade kills what a failed Create has left in the cgroup that the spec
+// names. That may be another container's cgroup too, so it takes only children of
+// the keeper that are not among the pod's known processes.
+func (Kernel) KillHalfMade(t *state.Task, known []uint32) {
+	if !filepath.IsAbs(t.CgroupsPath) || filepath.Clean(t.CgroupsPath) == "/" {
+		return
+	}
+	cgroup, err := runtime.CgroupAt(t.CgroupsPath)
+	if keepers, _ := runtime.CgroupOf(t.Keeper.Pid); err != nil || !cgroup.Apart(keepers) {
+		return
+	}
+	others := false
+	cgroup.Signal(unix.SIGKILL, func(pid int) bool {
+		spare := proc.Parent(pid) != t.Keeper.Pid || slices.Contains(known, uint32(pid))
+		id, _ := proc.Identify(pid)
+		others = others || spare && !id.Doomed()
+		return spare
+	})
+	if !others {
+		cgroup.Thaw()
+	}
+}
+
+// RemoveCgroup removes the cgroup that the spec names, if it is empty or soon becomes so.
+func (Kernel) RemoveCgroup(t *state.Task) { runtime.RemoveCgroup(t.CgroupsPath) }

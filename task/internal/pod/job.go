@@ -1,0 +1,205 @@
+package pod
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/containerd/errdefs"
+
+	"github.com/sandboxshim/sandboxshim/internal/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/loop"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
+)
+
+// maxCrashes is the number of crashes after which a job is taken to be their
+// cause. It then runs only to undo what it has begun, or to do the least that it
+// must. If that crashes as often again, the job is left for the next upgrade.
+const maxCrashes = 3
+
+var errCrashes = fmt.Errorf("the server crashed whenever it handled this request: %w", errdefs.ErrAborted)
+
+// forever is the limit of a wait that only the job's end cuts short.
+const forever time.Duration = 0
+
+// job is a request, the settling of an exit, or other work of a pod that may wait.
+type job struct {
+	*Pod
+	// call is the keeper's ID for the request, or zero for other work.
+	call uint64
+	// replayed says that an earlier server may have begun the job, and died of it.
+	replayed bool
+	crashes  int
+
+	deadline time.Time // zero for none
+	canceled bool
+	changed  loop.Cond
+}
+
+// run starts a job. Its name must be the same under the next server. A replayed
+// job runs under the crash log's watch, which blames it if the server dies in its turn.
+func (j *job) run(name string, work func()) {
+	name = fmt.Sprintf("%d.%d %s", j.keeper.Pid, j.keeper.StartTicks, name)
+	around := func(turn func()) { turn() }
+	if j.replayed {
+		around = func(turn func()) { j.ports.Crashes.Watch(name, turn) }
+	}
+	if j.crashes = j.ports.Crashes.Crashes(name); j.crashes >= 2*maxCrashes {
+		j.ports.Log.Errorf("%s keeps crashing the server, and is left undone until the next upgrade", name)
+		return
+	}
+	j.loop.Go(name, around, work)
+}
+
+// background starts work for a task that no request waits for, and that can be left out.
+func (p *Pod) background(name string, t *state.Task, replayed bool, work func(*job)) {
+	j := &job{Pod: p, replayed: replayed}
+	j.run(name+" of run "+t.RunID, func() {
+		if j.backOff(); !j.condemned() {
+			work(j)
+		}
+	})
+}
+
+// condemned reports whether the job has been found to crash the server.
+func (j *job) condemned() bool { return j.crashes >= maxCrashes }
+
+// backOff lets other pods be served before a job that has crashed the server is tried again.
+func (j *job) backOff() {
+	if j.crashes > 0 && !j.condemned() {
+		j.detached().sleep(time.Duration(j.crashes) * timeouts.CrashRetry)
+	}
+}
+
+// recoverFromPanic treats a panic as a crash of this pod alone, since the pod's
+// state may be half changed. The keeper connects again, and all is replayed.
+func (p *Pod) recoverFromPanic(name string, value any, stack []byte) {
+	p.ports.Log.Errorf("recovered from a panic in %q: %v\n%.2000s", name, value, stack)
+	if name != "" {
+		p.ports.Crashes.SetCrashes(name, (p.ports.Crashes.Crashes(name)/maxCrashes+1)*maxCrashes)
+	}
+	p.ports.Keeper.Close()
+}
+
+// detached returns the job without its request's deadline and cancellation, for cleaning up.
+func (j *job) detached() *job { return &job{Pod: j.Pod, replayed: j.replayed} }
+
+func (j *job) now() time.Time { return j.ports.Clock.Now() }
+
+func (j *job) cancel() {
+	j.canceled = true
+	j.changed.Signal()
+}
+
+// err returns why the job's time is up, or nil.
+func (j *job) err() error {
+	if !j.deadline.IsZero() && !j.now().Before(j.deadline) {
+		return context.DeadlineExceeded
+	} else if j.canceled {
+		return context.Canceled
+	}
+	return nil
+}
+
+// await waits until done reports true, the limit passes or the job's time is up.
+// It returns done's last word. cond is signalled when that may have changed.
+func (j *job) await(limit time.Duration, cond *loop.Cond, done func() bool) bool {
+	until := j.deadline
+	if end := j.now().Add(limit); limit != forever && (until.IsZero() || end.Before(until)) {
+		until = end
+	}
+	j.loop.Await(until, func() bool { return j.canceled || done() }, cond, &j.changed)
+	return done()
+}
+
+func (j *job) sleep(d time.Duration) { j.await(d, new(loop.Cond), func() bool { return false }) }
+
+// awaitEnd waits until a process's exit has been announced.
+func (j *job) awaitEnd(limit time.Duration, pr *process) bool {
+	return j.await(limit, &pr.changed, pr.ended)
+}
+
+// future is a result that comes from outside the loop.
+type future[T any] struct {
+	value   T
+	done    bool
+	changed loop.Cond
+}
+
+func (f *future[T]) resolve(value T) {
+	f.value, f.done = value, true
+	f.changed.Signal()
+}
+
+func (f *future[T]) await(j *job, limit time.Duration) bool {
+	return j.await(limit, &f.changed, func() bool { return f.done })
+}
+
+// askKernel calls ask with a copy of the task, while the pod's other jobs go on.
+// A container can make that slow, with a huge tree of cgroups. A replayed job
+// asks within its turn, so that a crash is blamed on it.
+func (j *job) askKernel(t *task, ask func(Kernel, *state.Task)) {
+	snapshot := t.Task
+	if j.replayed {
+		ask(j.ports.Kernel, &snapshot)
+		return
+	}
+	var asked future[any]
+	j.ports.Clock.Go(func() {
+		defer func() {
+			panicked := recover()
+			j.loop.Do(func() { asked.resolve(panicked) })
+		}()
+		ask(j.ports.Kernel, &snapshot)
+	})
+	if asked.await(j.detached(), forever); asked.value != nil {
+		panic(asked.value)
+	}
+}
+
+// diskOp is an operation that the disk worker has been given.
+type diskOp struct {
+	future[disk.Result]
+	op disk.Op
+}
+
+// startDisk hands over an operation for a task as it is now.
+func (j *job) startDisk(t *state.Task, op disk.Op) *diskOp {
+	op.Task, op.Env, op.Replay = *t, j.env, j.replayed
+	d := &diskOp{op: op}
+	j.ports.Disk.Do(op, func(result disk.Result) {
+		j.loop.Post(func() {
+			if !d.done {
+				d.value, d.done = result, !result.Stalled
+				d.changed.Signal()
+			}
+		})
+	})
+	return d
+}
+
+// doDisk does an operation. If the job's time or patience runs out first, the operation goes on.
+func (j *job) doDisk(t *state.Task, op disk.Op, patience disk.Patience) (disk.Result, error) {
+	failpoint.ReachFor(t.ID, string(op.Verb)+".before")
+	defer failpoint.ReachFor(t.ID, string(op.Verb)+".after")
+	d := j.startDisk(t, op)
+	failpoint.ReachFor(t.ID, string(op.Verb)+".during")
+	return d.result(j, patience)
+}
+
+func (d *diskOp) result(j *job, patience disk.Patience) (disk.Result, error) {
+	switch ok := j.await(forever, &d.changed, func() bool { return d.done || d.value.Stalled && patience == disk.UntilStalled }); {
+	case !ok:
+		return disk.Result{}, fmt.Errorf("%s has not finished: %w", d.op.Verb, j.err())
+	case !d.done:
+		return disk.Result{}, disk.ErrStalled
+	}
+	return d.value, d.value.Err()
+}
+
+// removeFiles removes files of a task without waiting for that.
+func (j *job) removeFiles(t *task, paths ...string) *diskOp {
+	return j.startDisk(&t.Task, disk.Op{Verb: disk.Remove, Paths: paths})
+}

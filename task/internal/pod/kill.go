@@ -1,0 +1,100 @@
+package pod
+
+import (
+	"fmt"
+	"strconv"
+
+	api "github.com/containerd/containerd/api/runtime/task/v3"
+	"github.com/containerd/errdefs"
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
+	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
+)
+
+func (r *request) kill(m *api.KillRequest) (proto.Message, error) {
+	r.awaitTurn(timeouts.KillQueued)
+	pr, err := r.find(r.address)
+	if err != nil {
+		return nil, err
+	}
+	r.await(forever, &pr.changed, pr.notLaunching)
+
+	signal, all := unix.Signal(m.GetSignal()), m.GetAll() && pr.isInit()
+	switch {
+	case pr.Pid == 0 && pr.isInit():
+		return nil, fmt.Errorf("no such container: it has yet to be restored: %w", errdefs.ErrNotFound)
+	case pr.Pid == 0:
+		return nil, fmt.Errorf("process not created: %w", errdefs.ErrFailedPrecondition)
+	// If the request is replayed, the keeper knows whether it is what ended the process.
+	case pr.exited() && (!r.replayed || all):
+		err = taskapi.ErrFinished
+	default:
+		err = r.signal(pr, signal, all)
+	}
+	if !errdefs.IsNotFound(err) {
+		return empty, err
+	}
+	if pr.isInit() && signal == unix.SIGKILL && pr.Status == state.Starting {
+		r.cancelChanges(r.address) // the caller will not wait for the hooks of a container that has ended
+	}
+	// Callers take this answer to mean that they can delete the process now.
+	if !r.awaitEnd(timeouts.CleanUp, pr) || !all {
+		return nil, taskapi.ErrFinished
+	}
+	// containerd's client opens FIFOs in the background, and a Delete WithProcessKill
+	// gives up those that are not open after its Kill. CRI does both at once for an
+	// exit that it missed. So a client that has just attached gets time to begin reading.
+	r.order(&wire.Flush{Process: pr.Name, Stall: timeouts.ReaderStall, Limit: timeouts.ReaderFlush, ExpectReaders: true}).await(&r.job, forever)
+	return empty, nil // runc too says that signalling all of no processes has succeeded
+}
+
+// notLaunching reports false while the runtime is making a process whose pid is not yet known.
+func (pr *process) notLaunching() bool { return pr.Pid != 0 || pr.Status != state.Starting }
+
+func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
+	t := pr.task
+	fatal := pr.isInit() && signal == unix.SIGKILL && !pr.exited()
+	if fatal {
+		t.OOM.KillSent = true
+		r.commit("kill-sent", t, save(t.init))
+		r.enforceKill(t, r.replayed)
+	}
+	// The runtime must thaw a paused container, and knows which processes are "all".
+	if pr.isInit() && (!t.Runtime.Native || t.Init.Status.Frozen() || all || t.SharesPids) {
+		args := []string{"kill"}
+		if all {
+			args = append(args, "--all")
+		}
+		_, err := r.runRuntime(t, append(args, t.ID, strconv.Itoa(int(uint32(signal))))...)
+		switch {
+		case err == nil || fatal && pr.exited():
+			return nil
+		case pr.exited() || !fatal && !errdefs.IsNotFound(err):
+			return err
+		}
+		// The runtime has lost track of a process that lives, or cannot kill it.
+		if all {
+			r.askKernel(t, func(k Kernel, t *state.Task) { k.SignalOthers(t, signal) })
+		}
+	}
+	_, err := r.step(t, "signal", &wire.Signal{Call: r.call, Step: "signal", Process: pr.Name, Signal: uint32(signal)})
+	return err
+}
+
+// enforceKill sees to it that an init which was sent SIGKILL dies, whatever the
+// runtime believes and whichever of its cgroups is frozen.
+func (p *Pod) enforceKill(t *task, replayed bool) {
+	p.background("kill", &t.Task, replayed, func(j *job) {
+		for pause := timeouts.KillEffect; !j.await(pause, &t.init.changed, t.init.exited); pause = min(2*pause, timeouts.CleanUp) {
+			j.sendSIGKILL(t.init)
+			j.askKernel(t, Kernel.Thaw)
+		}
+		if t.Init.Status == state.Starting {
+			j.cancelChanges(t.init.address())
+		}
+	})
+}

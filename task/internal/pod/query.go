@@ -1,0 +1,148 @@
+package pod
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+
+	api "github.com/containerd/containerd/api/runtime/task/v3"
+	"github.com/containerd/containerd/api/types/runc/options"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sandboxshim/sandboxshim/internal/control"
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
+	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
+)
+
+// connect succeeds for an unknown ID too, since it is how containerd tests a shim.
+func (r *request) connect(*api.ConnectRequest) (proto.Message, error) {
+	if init, err := r.find(r.address); err == nil {
+		return r.connectReply(init.Pid), nil
+	}
+	return r.connectReply(0), nil
+}
+
+func (p *Pod) connectReply(pid uint32) *api.ConnectResponse {
+	return &api.ConnectResponse{ShimPid: uint32(p.keeper.Pid), TaskPid: pid, Version: p.hello.Version}
+}
+
+func (r *request) probe(*api.PidsRequest) (proto.Message, error) {
+	init, err := r.find(r.address)
+	if err != nil {
+		return nil, err
+	}
+	return taskapi.Probe(init.Pid), nil
+}
+
+func (r *request) state(*api.StateRequest) (proto.Message, error) {
+	pr, err := r.find(r.address)
+	if err == nil && pr.exited() {
+		r.awaitEnd(timeouts.Settling, pr) // so as not to call a dead process running
+		pr, err = r.find(r.address)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return taskapi.State(&pr.task.Task, pr.Process), nil
+}
+
+// wait leaves the request with the process, whose exit or removal answers it.
+func (r *request) wait(*api.WaitRequest) (proto.Message, error) {
+	pr, err := r.find(r.address)
+	if err != nil {
+		return nil, err
+	}
+	pr.waiters = append(pr.waiters, r)
+	r.answerWaiters(pr)
+	r.sleep(forever)
+	pr.waiters = slices.DeleteFunc(pr.waiters, func(other *request) bool { return other == r })
+	return nil, r.err()
+}
+
+func (r *request) pids(*api.PidsRequest) (proto.Message, error) {
+	init, err := r.find(r.address)
+	if err != nil {
+		return nil, err
+	}
+	t, reply := init.task, new(api.PidsResponse)
+	var pids []uint32
+	switch {
+	case init.Pid == 0 || init.ended():
+	case t.Runtime.Native && t.OwnCgroup:
+		r.askKernel(t, func(k Kernel, t *state.Task) { pids, err = k.Pids(t) })
+	default:
+		pids, err = r.askRuntimeForPids(t)
+	}
+	execs := map[uint32]string{}
+	for id, exec := range t.execs {
+		if exec.Status == state.Running {
+			execs[exec.Pid] = id
+		}
+	}
+	for _, pid := range pids {
+		info := &tasktypes.ProcessInfo{Pid: pid}
+		if id, ok := execs[pid]; ok {
+			info.Info = taskapi.Any(&options.ProcessDetails{ExecID: id})
+		}
+		reply.Processes = append(reply.Processes, info)
+	}
+	return reply, err
+}
+
+func (r *request) askRuntimeForPids(t *task) (pids []uint32, err error) {
+	result, err := r.runRuntime(t, "ps", "--format", "json", t.ID)
+	if err == nil {
+		if err = json.Unmarshal(result.Output, &pids); err != nil {
+			err = fmt.Errorf("OCI runtime ps printed %q: %w", result.Output, err)
+		}
+	}
+	return pids, err
+}
+
+func (r *request) stats(*api.StatsRequest) (proto.Message, error) {
+	init, err := r.find(r.address)
+	if err != nil {
+		return nil, err
+	}
+	var metrics proto.Message
+	if r.askKernel(init.task, func(k Kernel, t *state.Task) { metrics, err = k.Stats(t) }); err != nil {
+		return nil, err
+	}
+	return &api.StatsResponse{Stats: taskapi.Any(metrics)}, nil
+}
+
+// Describe calls report once, with the keeper and its tasks, or with nil if the pod is not being served.
+func (p *Pod) Describe(report func(*control.Keeper)) {
+	p.ports.Clock.Go(func() {
+		serving := false
+		p.loop.Do(func() {
+			if serving = p.backlog == nil; serving {
+				j := &job{Pod: p}
+				j.run("status", func() { j.describe(report) })
+			}
+		})
+		if !serving {
+			report(nil)
+		}
+	})
+}
+
+func (j *job) describe(report func(*control.Keeper)) {
+	var keeper *control.Keeper
+	defer func() { report(keeper) }() // also if the pod stops during the wait
+	measured := j.order(&wire.Measure{})
+	measured.await(j, timeouts.Status)
+	keeper = &control.Keeper{Pid: j.keeper.Pid, Version: j.hello.Version, Namespace: j.hello.Namespace, Group: j.hello.Group, Tasks: []control.Task{}}
+	if measured.done {
+		keeper.SpooledBytes = measured.value.Spooled
+	}
+	for _, id := range slices.Sorted(maps.Keys(j.tasks)) {
+		t := j.tasks[id]
+		status, _ := t.Init.Status.MarshalText()
+		keeper.Tasks = append(keeper.Tasks, control.Task{ID: id, RunID: t.RunID, Pid: t.Init.Pid, Status: string(status), Execs: len(t.execs)})
+	}
+}

@@ -1,0 +1,185 @@
+package pod
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/containerd/errdefs"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/sandboxshim/sandboxshim/internal/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
+)
+
+// request is a call from containerd that has not been answered.
+type request struct {
+	job
+	name    string
+	method  method
+	address taskapi.Address
+	// abandoned says that the caller's connection has closed.
+	abandoned bool
+}
+
+// A schedule says when a method's requests run.
+type schedule int
+
+const (
+	// atOnce requests wait for no other.
+	atOnce schedule = iota
+	// inOrder requests wait for the earlier ones that change the same process.
+	inOrder
+	// urgent requests join that queue, but decide themselves how long to wait in it.
+	urgent
+)
+
+// A method's handler returns the answer, or nil and nil if it has arranged for that.
+type method struct {
+	schedule   schedule
+	newMessage func() taskapi.Request
+	handle     func(*request, taskapi.Request) (proto.Message, error)
+}
+
+func handler[T any, M interface {
+	*T
+	taskapi.Request
+}](schedule schedule, handle func(*request, M) (proto.Message, error)) method {
+	return method{
+		schedule:   schedule,
+		newMessage: func() taskapi.Request { return M(new(T)) },
+		handle:     func(r *request, m taskapi.Request) (proto.Message, error) { return handle(r, m.(M)) },
+	}
+}
+
+// methods lacks Shutdown, which the keeper answers.
+var methods = map[string]method{
+	"Connect":        handler(atOnce, (*request).connect),
+	wire.MethodProbe: handler(atOnce, (*request).probe),
+	"Wait":           handler(atOnce, (*request).wait),
+	"State":          handler(atOnce, (*request).state),
+	"Pids":           handler(atOnce, (*request).pids),
+	"Stats":          handler(atOnce, (*request).stats),
+	"CloseIO":        handler(atOnce, (*request).closeIO),
+	"ResizePty":      handler(atOnce, (*request).resize),
+	"Create":         handler(inOrder, (*request).create),
+	"Start":          handler(inOrder, (*request).start),
+	"Exec":           handler(inOrder, (*request).exec),
+	"Pause":          handler(inOrder, (*request).pause),
+	"Resume":         handler(inOrder, (*request).resume),
+	"Update":         handler(inOrder, (*request).update),
+	"Checkpoint":     handler(inOrder, (*request).checkpoint),
+	"Kill":           handler(urgent, (*request).kill),
+	"Delete":         handler(urgent, (*request).delete),
+}
+
+var empty = new(emptypb.Empty)
+
+// receive starts the job for a call. Calls that are replayed come in their first
+// order, so the one that was under way is first in its queue again.
+func (p *Pod) receive(call *wire.Call, replayed bool) {
+	r := &request{job: job{Pod: p, call: call.ID, replayed: replayed}, name: call.Method, method: methods[call.Method]}
+	if call.Timeout > 0 {
+		r.deadline = r.now().Add(call.Timeout)
+	}
+	p.requests[r.call] = r
+	if call.Abandoned {
+		r.abandon()
+	}
+	r.run(fmt.Sprintf("request %d (%.32s)", r.call, r.name), func() {
+		if reply, err := r.serve(call); reply != nil || err != nil {
+			r.reply(reply, err)
+		}
+		r.leaveQueue()
+	})
+}
+
+func (r *request) serve(call *wire.Call) (proto.Message, error) {
+	if r.method.handle == nil || !taskapi.Serves(call) {
+		return nil, fmt.Errorf("method %s of service %s: %w", call.Method, call.Service, errdefs.ErrNotImplemented)
+	}
+	message := r.method.newMessage()
+	var err error
+	if r.address, err = taskapi.Decode(call, message); err != nil {
+		return nil, err
+	}
+	if r.method.schedule != atOnce {
+		r.queues[r.address] = append(r.queues[r.address], r)
+	}
+	// containerd takes a failed Wait for an exit, so a Wait neither fails nor lets a Delete overtake it.
+	isWait := r.name == "Wait"
+	if !isWait {
+		r.backOff()
+	}
+	if !r.condemned() {
+		failpoint.ReachFor(r.address.ID, "request."+r.name)
+	}
+	switch {
+	case isWait || r.hasBegun() != nil: // what has begun must be completed or undone
+	case r.condemned():
+		return nil, errCrashes
+	case r.method.schedule != atOnce && call.Crashes == 0 && r.err() != nil:
+		return nil, r.err()
+	case r.method.schedule == inOrder && !r.awaitTurn(forever):
+		return nil, fmt.Errorf("an earlier request is still changing the process: %w", r.err())
+	}
+	return r.method.handle(r, message)
+}
+
+// hasBegun returns the process whose status this request has changed under an earlier server, or nil.
+func (r *request) hasBegun() *process {
+	switch t := r.tasks[r.address.ID]; {
+	case t == nil:
+		return nil
+	case t.Init.Call == r.call:
+		return t.init
+	case t.execs[r.address.ExecID] != nil && t.execs[r.address.ExecID].Call == r.call:
+		return t.execs[r.address.ExecID]
+	}
+	return nil
+}
+
+// awaitTurn reports whether the earlier requests that change the process are done within the limit.
+func (r *request) awaitTurn(limit time.Duration) bool {
+	return r.await(limit, &r.changed, func() bool { return r.queues[r.address][0] == r })
+}
+
+func (r *request) leaveQueue() {
+	if queue := slices.DeleteFunc(r.queues[r.address], func(other *request) bool { return other == r }); len(queue) == 0 {
+		delete(r.queues, r.address)
+	} else {
+		r.queues[r.address] = queue
+		queue[0].changed.Signal()
+	}
+}
+
+// cancelChanges cancels the requests that change a process, apart from its deletion.
+func (p *Pod) cancelChanges(a taskapi.Address) {
+	for _, r := range p.queues[a] {
+		if r.method.schedule == inOrder {
+			r.cancel()
+		}
+	}
+}
+
+// abandon winds up a request whose connection has closed.
+func (r *request) abandon() {
+	r.abandoned = true
+	r.changed.Signal()
+	if r.method.schedule == atOnce {
+		r.cancel()
+	} else {
+		r.loop.After(timeouts.Abandoned, r.cancel)
+	}
+}
+
+// reply answers a request that changes nothing more.
+func (r *request) reply(message proto.Message, err error) {
+	if r.requests[r.call] == r {
+		delete(r.requests, r.call)
+		r.send(&wire.Commit{Call: r.call, Response: taskapi.Encode(message, err)})
+	}
+}
