@@ -1,7 +1,7 @@
 // Scale measures how the shim's cost grows with containers, execs and calls, and
 // prints Markdown tables. Its tests check the same where no timing is involved.
 //
-//	make bench-scale BENCH='-containers 50 -execs 300 -calls 20000'
+//	make bench-scale BENCH='-containers 50 -execs 300 -calls 20000 -flood 1000'
 package main
 
 import (
@@ -23,8 +23,9 @@ func main() {
 	idle := flag.Duration("idle", 2*time.Minute, "how long to watch them idle; Go collects garbage at least every 2m")
 	execs := flag.Int("execs", 5000, "execs in one container; 0 leaves that part out")
 	calls := flag.Int("calls", 1_000_000, "State calls on one connection; 0 leaves that part out")
+	flood := flag.Int("flood", 8000, "Exec calls in one pod while its neighbours exit; 0 leaves that part out")
 	flag.Parse()
-	if flag.NArg() > 0 || min(*containers, *execs, *calls) < 0 || *idle <= 0 {
+	if flag.NArg() > 0 || min(*containers, *execs, *calls, *flood) < 0 || *idle <= 0 {
 		fmt.Fprintln(os.Stderr, "scale: counts cannot be negative, -idle must be positive, and there are no arguments: see -help")
 		os.Exit(2)
 	}
@@ -42,6 +43,9 @@ func main() {
 	}
 	if err == nil && *calls > 0 {
 		err = measureTTRPC(ctx, *calls)
+	}
+	if err == nil && *flood > 0 {
+		err = measureFairness(ctx, *flood)
 	}
 	stop()
 	if err != nil {

@@ -22,6 +22,8 @@ type Fixture struct {
 	T testing.TB
 	// Ctx has the default namespace, and ends when the test has hung for five times Patience.
 	Ctx context.Context
+
+	panicsExpected *bool
 }
 
 // New starts a node for a test. When the test ends, its containers are removed,
@@ -35,6 +37,7 @@ func New(t testing.TB, options Options) *Fixture {
 	ctx := testContext(t)
 	n, err := Start(ctx, options)
 	require.NoError(t, err)
+	f := &Fixture{Node: n, T: t, Ctx: n.Context(ctx), panicsExpected: new(bool)}
 	t.Cleanup(func() {
 		if !t.Failed() {
 			assert.NoError(t, n.Drain(context.Background()))
@@ -46,13 +49,22 @@ func New(t testing.TB, options Options) *Fixture {
 		if log := n.ServerLog(); strings.Contains(log, "\ngoroutine ") && (strings.Contains(log, "panic: ") || strings.Contains(log, "fatal error: ")) {
 			t.Error("a server panicked")
 		}
+		if !*f.panicsExpected && strings.Contains(n.Logs(), RecoveredPanic) {
+			t.Error("a server " + RecoveredPanic)
+		}
 		if t.Failed() {
 			t.Log(n.Diagnostics())
 		}
 		assert.NoError(t, n.Close())
 	})
-	return &Fixture{Node: n, T: t, Ctx: n.Context(ctx)}
+	return f
 }
+
+// RecoveredPanic is in the line that a server logs when it has survived a panic.
+const RecoveredPanic = "recovered from a panic"
+
+// ExpectPanics lets the test pass although a server recovers from panics.
+func (f *Fixture) ExpectPanics() { *f.panicsExpected = true }
 
 // Drain removes every container, starting containerd if a test left it down, and waits until nothing is left behind.
 func (n *Node) Drain(ctx context.Context) error {
@@ -71,7 +83,7 @@ func (n *Node) Drain(ctx context.Context) error {
 
 // For returns the same node for use in a subtest, which gets its own allowance of time.
 func (f *Fixture) For(t testing.TB) *Fixture {
-	return &Fixture{Node: f.Node, T: t, Ctx: f.Context(testContext(t))}
+	return &Fixture{Node: f.Node, T: t, Ctx: f.Context(testContext(t)), panicsExpected: f.panicsExpected}
 }
 
 // testContext is not t.Context, which ends before the clean-ups that need it.

@@ -3,6 +3,7 @@
 //	nodeinit supervise [BOOT_ID_FILE]   boot a node, print its init's host pid, and destroy it when stdin closes
 //	nodeinit init NAME [BOOT_ID_FILE]   be the node's pid 1
 //	nodeinit enter PID PROGRAM [ARG...] join the node whose init is PID, and execute PROGRAM
+//	nodeinit freeze                     freeze the file system of descriptor 3, and thaw it when stdin closes
 //
 // The supervisor stays outside the node, so it cleans up even after a test binary that was killed.
 package main
@@ -34,6 +35,8 @@ func main() {
 		err = runInit(args[1], args[2:])
 	case len(args) >= 3 && args[0] == "enter":
 		err = enter(args[1], args[2:])
+	case len(args) == 1 && args[0] == "freeze":
+		err = freeze()
 	default:
 		err = errors.New("only the test harness runs this program")
 	}
