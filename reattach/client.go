@@ -83,10 +83,7 @@ func (c *Client) Wait(ctx context.Context, id string) (Exit, error) {
 // WaitExec waits for an exec process. The ledger does not keep their exits, so
 // one that has been deleted cannot be waited for.
 func (c *Client) WaitExec(ctx context.Context, id, execID string) (Exit, error) {
-	if execID == "" {
-		return Exit{}, fmt.Errorf("wait in %s: empty exec ID: %w", id, errdefs.ErrInvalidArgument)
-	}
-	run, err := c.find(ctx, id, execID)
+	run, err := c.FindExec(ctx, id, execID)
 	if err != nil {
 		return Exit{}, err
 	}
@@ -96,6 +93,15 @@ func (c *Client) WaitExec(ctx context.Context, id, execID string) (Exit, error) 
 // Find returns the latest run of the container that has this ID now, whether or
 // not its task still exists. If it has none to show, the error is a *NoResultError.
 func (c *Client) Find(ctx context.Context, id string) (*Run, error) { return c.find(ctx, id, "") }
+
+// FindExec returns the exec process that has this ID now. The Run is for Wait and
+// ReportEnded: WaitAndRemove refuses it.
+func (c *Client) FindExec(ctx context.Context, id, execID string) (*Run, error) {
+	if execID == "" {
+		return nil, fmt.Errorf("wait in %s: empty exec ID: %w", id, errdefs.ErrInvalidArgument)
+	}
+	return c.find(ctx, id, execID)
+}
 
 func (c *Client) find(ctx context.Context, id, execID string) (*Run, error) {
 	ctx, namespace, err := c.scope(ctx)

@@ -21,6 +21,9 @@ import (
 // does not prevent the removal, but yields ErrNotDrained. A container that has
 // been started again is left alone, with errdefs.ErrFailedPrecondition.
 func (r *Run) WaitAndRemove(ctx context.Context) (Exit, error) {
+	if r.execID != "" {
+		return Exit{}, fmt.Errorf("remove exec %s: only a container's run can be removed: %w", r.execID, errdefs.ErrInvalidArgument)
+	}
 	exit, err := r.Wait(ctx)
 	if err != nil {
 		return Exit{}, err

@@ -5,11 +5,13 @@ import (
 	"testing/synctest"
 	"time"
 
+	tasktypes "github.com/containerd/containerd/api/types/task"
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/errdefs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
 // slowOutput is the stdio of a task. It ends when told to.
@@ -92,6 +94,18 @@ func TestSuccessorIsNotRemoved(t *testing.T) {
 		n.create(ours)
 		n.start(300)
 		(<-begin(t.Context(), run.WaitAndRemove)).requireExit(t, 3, at)
+		requireExists(t, n, true)
+	})
+}
+
+func TestAnExecsRunRemovesNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newFake(ours)
+		n.task = &tasktypes.Process{Pid: 7, Status: tasktypes.Status_STOPPED, ExitedAt: timestamppb.Now()}
+		run, err := n.client().FindExec(t.Context(), "job", "exec")
+		require.NoError(t, err)
+		_, err = run.WaitAndRemove(t.Context())
+		assert.ErrorIs(t, err, errdefs.ErrInvalidArgument)
 		requireExists(t, n, true)
 	})
 }
