@@ -10,6 +10,8 @@ GO_BUILD = CGO_ENABLED=0 $(GO) build -buildvcs=false
 # The keeper comes first, so that a new shim never lacks it during an install.
 PROGRAMS := containerd-shim-sandbox-keeper containerd-shim-sandbox-v2 sandboxctl
 
+UNITS := sandbox-proxy.socket sandbox-proxy.service
+
 TOOLS := .tools/bin
 TEST_BIN := bin/test
 CONTAINERD_TOOLS := $(addprefix $(TOOLS)/,containerd ctr containerd-shim-runc-v2)
@@ -22,7 +24,7 @@ PARALLEL ?= 8
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: build install uninstall test test-unit test-integration test-binaries harness tools lint demo clean need-go need-cc need-root
+.PHONY: build install uninstall test test-unit test-integration test-binaries harness controller tools lint demo clean need-go need-cc need-root
 
 # The shim starts twice for every container, and sooner without gRPC's packages to initialise.
 build: need-go
@@ -36,27 +38,33 @@ install: build
 		install -m 755 bin/$$program '$(DESTDIR)$(PREFIX)/bin/'.$$program.new; \
 		mv -f '$(DESTDIR)$(PREFIX)/bin/'.$$program.new '$(DESTDIR)$(PREFIX)/bin/'$$program; \
 	done
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' $(addprefix packaging/systemd/,$(UNITS))
 
 uninstall:
-	rm -f $(addprefix '$(DESTDIR)$(PREFIX)/bin/',$(PROGRAMS))
+	rm -f $(addprefix '$(DESTDIR)$(PREFIX)/bin/',$(PROGRAMS)) $(addprefix '$(DESTDIR)$(PREFIX)/lib/systemd/system/',$(UNITS))
 
 test: need-root test-unit test-integration
 
 test-unit: need-go $(if $(RACE),need-cc)
 	$(GO) test $(RACE) $(TESTFLAGS) $$($(GO) list ./... | grep -v '^$(MODULE)/integration')
+	$(GO) test -C steady $(RACE) $(TESTFLAGS) ./...
 
 # Suites that need more than containerd and runc carry a build tag, and have their own targets in mk/.
 test-integration: need-root test-binaries
 	$(GO) test $(RACE) -count=1 -p 1 -parallel $(PARALLEL) -timeout 20m $(TESTFLAGS) ./integration/...
 
 # The product as the integration tests run it: with failpoints, and the server under the race detector.
-test-binaries: harness $(if $(RACE),need-cc)
+test-binaries: harness controller $(if $(RACE),need-cc)
 	$(GO_BUILD) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/containerd-shim-sandbox-keeper ./cmd/sandboxctl
 	CGO_ENABLED=$(if $(RACE),1,0) $(GO) build -buildvcs=false $(RACE) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/containerd-shim-sandbox-v2
 
 # All that integration/internal/harness needs, apart from the product.
 harness: need-go tools
 	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/internal/nodeinit ./integration/internal/workload
+
+# A user of package steady, for the tests and the demo.
+controller: need-go
+	CGO_ENABLED=0 $(GO) build -C integration/controller -buildvcs=false -ldflags '-s -w' -o $(abspath $(TEST_BIN))/ .
 
 tools: $(CONTAINERD_TOOLS) $(TOOLS)/runc
 
@@ -81,8 +89,12 @@ lint: $(TOOLS)/golangci-lint
 	$(GO) vet -tags '$(strip $(LINT_TAGS))' ./...
 	$(TOOLS)/golangci-lint run --build-tags $(subst $() ,$(comma),$(strip $(LINT_TAGS))) ./...
 	$(GO) vet ./internal/failpoint
+	set -e; for module in steady integration/controller; do \
+		$(GO) vet -C $$module ./...; \
+		(cd $$module && $(abspath $(TOOLS))/golangci-lint run ./...); \
+	done
 
-demo: need-root build harness
+demo: need-root build harness controller
 	$(GO_BUILD) -o $(TEST_BIN)/ ./integration/demo
 	SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin $(TEST_BIN)/demo
 

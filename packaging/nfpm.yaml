@@ -21,6 +21,10 @@ contents:
   - src: ${STAGE}/bin/*
     dst: /usr/bin/
     expand: true
+  # No script enables these.
+  - src: ${STAGE}/lib/systemd/system/*
+    dst: /usr/lib/systemd/system/
+    expand: true
   - src: LICENSE
     dst: /usr/share/doc/containerd-shim-sandbox/copyright
     packager: deb

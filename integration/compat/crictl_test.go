@@ -3,6 +3,7 @@
 package compat
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -20,7 +21,11 @@ import (
 type object = map[string]any
 
 // A criNode is a node that is driven through crictl.
-type criNode struct{ *harness.Fixture }
+type criNode struct {
+	*harness.Fixture
+	// address is crictl's endpoint, if that is not containerd's own.
+	address string
+}
 
 // newCRINode starts a daemon whose default runtime handler is the runtime under test.
 func newCRINode(t *testing.T, daemon string) criNode {
@@ -35,7 +40,7 @@ runtimes.undertest.runtime_type = %q
 func startCRINode(t *testing.T, daemon, config string) criNode {
 	t.Helper()
 	tool(t, "crictl")
-	n := criNode{harness.New(t, harness.Options{Containerd: tool(t, daemon), NoContainerd: true, Namespace: "k8s.io"})}
+	n := criNode{Fixture: harness.New(t, harness.Options{Containerd: tool(t, daemon), NoContainerd: true, Namespace: "k8s.io"})}
 	n.configure(config)
 	n.up()
 	n.Must(n.ImportImage(n.Ctx, n.Namespace))
@@ -84,7 +89,7 @@ func (n criNode) configure(config string) {
 }
 
 func (n criNode) command(args ...string) *harness.Cmd {
-	endpoint := "unix://" + n.Address()
+	endpoint := "unix://" + cmp.Or(n.address, n.Address())
 	return n.Command(n.Ctx, "crictl", append([]string{"-r", endpoint, "-i", endpoint, "-t", harness.Patience().String()}, args...)...)
 }
 

@@ -30,7 +30,7 @@ func newNerdctlNode(t *testing.T) nerdctlNode {
 	tool(t, "nerdctl")
 	n := nerdctlNode{harness.New(t, harness.Options{
 		Env:    []string{"NERDCTL_TOML=/run/nerdctl.toml"},
-		Config: "[plugins.\"io.containerd.internal.v1.restart\"]\ninterval = \"200ms\"",
+		Config: harness.DebugConfig + "[plugins.\"io.containerd.internal.v1.restart\"]\ninterval = \"200ms\"",
 	})}
 	n.Must(os.WriteFile(n.HostPath("/run/nerdctl.toml"), fmt.Appendf(nil,
 		"data_root = %q\ncni_netconfpath = '/run/net.d'\ncgroup_manager = 'cgroupfs'\n", filepath.Join(n.Dir, "nerdctl")), 0o644))

@@ -1,6 +1,7 @@
 // Demo lets a container exit 42 while containerd is down, under containerd's
 // own shim and under this one, and prints what containerd then says of each.
-// It uses a throwaway containerd in private namespaces.
+// It then runs a controller whose context ends while it waits, without package
+// steady and with it. It uses a throwaway containerd in private namespaces.
 package main
 
 import (
@@ -42,11 +43,11 @@ func run() (err error) {
 	defer func() { err = errors.Join(err, node.Close()) }()
 	say("started a throwaway containerd")
 
-	stock, err := start(ctx, node, "stock", harness.StockRuntime)
+	stock, err := start(ctx, node, "stock", harness.StockRuntime, "exit")
 	if err != nil {
 		return err
 	}
-	ours, err := start(ctx, node, "sandbox", version.RuntimeName)
+	ours, err := start(ctx, node, "sandbox", version.RuntimeName, "exit")
 	if err != nil {
 		return err
 	}
@@ -80,11 +81,51 @@ func run() (err error) {
 		return err
 	}
 	fmt.Printf("\nAfter the container is deleted, sandboxctl exits still has it:\n%s", history)
-	return nil
+
+	fmt.Println("\nA controller calls task.Wait with a context that then ends, and cleans up when the Wait returns.")
+	if err := showCancelledContext(ctx, node, "plain", false); err != nil {
+		return err
+	}
+	return showCancelledContext(ctx, node, "steady", true)
 }
 
-func start(ctx context.Context, node *harness.Node, id, runtime string) (containerd.Task, error) {
-	container, err := node.NewContainer(ctx, harness.Container{ID: id, Runtime: runtime, Steps: fmt.Sprint("await exit exit ", exitCode)})
+func showCancelledContext(ctx context.Context, node *harness.Node, id string, steady bool) error {
+	fmt.Println()
+	task, err := start(ctx, node, id, version.RuntimeName, id)
+	if err != nil {
+		return err
+	}
+	controller, err := node.StartController(ctx, harness.ControllerPath(), "-cancel", fmt.Sprint("-ignore-cancel=", steady), id)
+	if err != nil {
+		return err
+	}
+	defer controller.Close()
+	heading := "task.Wait as it is"
+	if steady {
+		heading = "task.Wait with steady.DialOptions(steady.IgnoreCancel())"
+		say("the context has ended; the container works on for %v", outage)
+		time.Sleep(outage)
+		if err := node.Trigger(id); err != nil {
+			return err
+		}
+	} else {
+		say("the context has ended")
+	}
+	exit, waitErr := controller.Next()
+	printExit(heading, exit, waitErr)
+	if err := errors.Join(controller.Wait(), node.AwaitEnd(ctx, int(task.Pid()))); err != nil {
+		return err
+	}
+	if steady && (waitErr != nil || exit.Code != exitCode) {
+		return errors.New("the exit was lost")
+	}
+	history, err := node.Command(ctx, "sandboxctl", "exits", id).Output()
+	fmt.Printf("What became of the container:\n%s", history)
+	return err
+}
+
+func start(ctx context.Context, node *harness.Node, id, runtime, trigger string) (containerd.Task, error) {
+	container, err := node.NewContainer(ctx, harness.Container{ID: id, Runtime: runtime, Steps: fmt.Sprintf("await %s exit %d", trigger, exitCode)})
 	if err != nil {
 		return nil, err
 	}
@@ -101,8 +142,12 @@ func start(ctx context.Context, node *harness.Node, id, runtime string) (contain
 
 func report(ctx context.Context, runtime string, task containerd.Task) (harness.Exit, error) {
 	exit, err := harness.Wait(ctx, task)
-	fmt.Printf("\ntask.Wait under %s\n  code   %d\n  time   %s\n  error  %v\n", runtime, exit.Code, exit.At.Format(time.DateTime+".000"), err)
+	printExit("task.Wait under "+runtime, exit, err)
 	return exit, err
+}
+
+func printExit(heading string, exit harness.Exit, err error) {
+	fmt.Printf("\n%s\n  code   %d\n  time   %s\n  error  %v\n", heading, exit.Code, exit.At.Format(time.DateTime+".000"), err)
 }
 
 func say(format string, args ...any) {

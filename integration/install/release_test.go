@@ -95,6 +95,8 @@ func testPackage(t *testing.T, manager packageManager, older, newer release) {
 	_ = h.Command(h.Ctx, manager.remove[0], manager.remove[1], packageName).Run()
 	manage(manager.install, older.file(t, manager.suffix))
 	first := h.mainJob("first")
+	assert.Equal(t, "/usr/lib/systemd/system/sandbox-proxy.service\n/usr/lib/systemd/system/sandbox-proxy.socket\n",
+		h.Output("sh", "-c", "find /etc/systemd /usr/lib/systemd -name 'sandbox-proxy.*' | sort"), "the units are installed, and not enabled")
 
 	var output harness.Buffer
 	task := h.Run(harness.Container{ID: "live", Steps: harness.Stream("go") + " exit 7"}, h.Streams(nil, &output, nil))
@@ -147,6 +149,7 @@ func testTarball(t *testing.T, r release) {
 	}
 	assert.Contains(t, h.Output(version.ShimBinary, "-version"), oldVersion)
 	assert.Contains(t, h.Output("sandboxctl", "--version"), oldVersion)
+	assert.FileExists(t, h.HostPath("/usr/local/lib/systemd/system/sandbox-proxy.socket"))
 	h.mainJob("job")
 }
 

@@ -14,6 +14,7 @@ cp -R .tools/bin "$dir/.tools/" --link
 
 "$GO" build -buildvcs=false -tags failpoints -ldflags "-s -w $stamp" -o "$dir/bin/test/" \
 	./cmd/... ./integration/internal/nodeinit ./integration/internal/workload
+"$GO" build -C integration/controller -buildvcs=false -ldflags '-s -w' -o "$(realpath "$dir")/bin/test/" .
 # The test of the examples compiles them, which the guest cannot.
 packages=$("$GO" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Dir}}{{end}}' ./integration/... | grep -v '/integration/examples$')
 printf '%s\n' "$packages" | while IFS= read -r package; do

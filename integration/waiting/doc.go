@@ -1,0 +1,2 @@
+// Package waiting tests package steady and "sandboxctl proxy" against real containerd.
+package waiting
