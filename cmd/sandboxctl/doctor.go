@@ -16,29 +16,51 @@ func doctorCommand() *cli.Command {
 		Name:        "doctor",
 		Usage:       "check the installation, and give a remedy for each fault",
 		Description: "It changes nothing. It fails if it finds a fault; warnings do not count.",
+		Flags:       []cli.Flag{jsonFlag("print one JSON object")},
 		Action:      runDoctor,
 	}
 }
 
 // A checkup prints its findings as it makes them.
 type checkup struct {
-	out    io.Writer
-	faults int
+	out      io.Writer
+	faults   int
+	findings []finding
+}
+
+// doctorReport is promised to scripts: fields may be added, but never changed.
+type doctorReport struct {
+	OK       bool      `json:"ok"`
+	Faults   int       `json:"faults"`
+	Findings []finding `json:"findings"`
+}
+
+type finding struct {
+	Verdict string `json:"verdict"`
+	Subject string `json:"subject"`
+	Message string `json:"message"`
+	Remedy  string `json:"remedy"`
 }
 
 func (c *checkup) ok(subject, format string, args ...any) {
-	c.line("ok", subject, fmt.Sprintf(format, args...))
+	c.note("ok", finding{"ok", subject, fmt.Sprintf(format, args...), ""})
 }
 
 func (c *checkup) warning(subject string, problem any, remedy string) {
-	c.line("warn", subject, fmt.Sprint(problem))
-	c.line("", "", "remedy: "+remedy)
+	c.note("warn", finding{"warning", subject, fmt.Sprint(problem), remedy})
 }
 
 func (c *checkup) fault(subject string, problem any, remedy string) {
 	c.faults++
-	c.line("FAULT", subject, fmt.Sprint(problem))
-	c.line("", "", "remedy: "+remedy)
+	c.note("FAULT", finding{"fault", subject, fmt.Sprint(problem), remedy})
+}
+
+func (c *checkup) note(label string, f finding) {
+	c.findings = append(c.findings, f)
+	c.line(label, f.Subject, f.Message)
+	if f.Remedy != "" {
+		c.line("", "", "remedy: "+f.Remedy)
+	}
 }
 
 func (c *checkup) line(verdict, subject, text string) {
@@ -50,6 +72,9 @@ func runDoctor(ctx context.Context, cmd *cli.Command) error {
 		return err
 	}
 	c := &checkup{out: cmd.Root().Writer}
+	if cmd.Bool("json") {
+		c.out = io.Discard
+	}
 	d := c.checkContainerd(ctx, address(cmd))
 	if !d.untrusted {
 		c.checkConfiguration(d)
@@ -61,6 +86,11 @@ func runDoctor(ctx context.Context, cmd *cli.Command) error {
 	}
 	c.checkKernel(kernelRelease())
 	c.checkCgroups(cgroupMount)
+	if cmd.Bool("json") {
+		if err := writeJSON(cmd.Root().Writer, doctorReport{c.faults == 0, c.faults, c.findings}); err != nil {
+			return err
+		}
+	}
 	if c.faults > 0 {
 		return fmt.Errorf("found %s", counted(c.faults, "fault"))
 	}
