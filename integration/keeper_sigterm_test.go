@@ -23,7 +23,9 @@ func pretendSystemd(f *harness.Fixture, name, state string) {
 	comm := filepath.Join(f.Dir, "comm")
 	f.Must(os.WriteFile(comm, []byte(name+"\n"), 0o644))
 	f.Must(f.Mount(comm, "/proc/1/comm", "", syscall.MS_BIND, ""))
-	f.Must(harness.InstallScript(`[ "$*" = is-system-running ] && echo `+state, filepath.Join(f.BinDir(), "systemctl")))
+	// The SIGTERM that stops a unit also reaches a process that has only just started in it.
+	script := `mkdir "$0.asked" 2>/dev/null && kill -TERM $$; [ "$*" = is-system-running ] && echo ` + state
+	f.Must(harness.InstallScript(script, filepath.Join(f.BinDir(), "systemctl")))
 }
 
 func TestKeeperLeavesItsTasksOnlyAtShutdown(t *testing.T) {

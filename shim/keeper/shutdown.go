@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
@@ -14,6 +16,8 @@ import (
 // and their exits are recorded, so that init need not wait for it. At any other time
 // that would make containerd forget the tasks, exits and all. So SIGTERM alone is
 // not enough: the keeper wants evidence from systemd, or else from the server.
+
+const maxSystemdTries = 4
 
 // shutdownState is what a keeper knows about a shutdown of the machine.
 type shutdownState struct {
@@ -62,11 +66,21 @@ func (k *keeper) askSystemd() (isSystemd, stopping bool) {
 		return true, true
 	case "systemd":
 		// An earlier stage signals the keeper if it stops the unit or session that the keeper is in.
-		ask := &wire.Run{Path: "/usr/bin/env", Args: []string{"systemctl", "is-system-running"}, Timeout: limits.AskSystemd}
-		return true, string(bytes.TrimSpace(k.runPlain(ask, nil).Output)) == "stopping"
+		return true, k.systemdState() == "stopping"
 	default:
 		return false, false
 	}
+}
+
+func (k *keeper) systemdState() string {
+	ask := &wire.Run{Path: "/usr/bin/env", Args: []string{"systemctl", "is-system-running"}, Timeout: limits.AskSystemd}
+	result := k.runPlain(ask, nil)
+	// systemd goes on signalling for as long as it finds new processes in the unit.
+	for tries := 1; tries < maxSystemdTries && unix.WaitStatus(result.WaitStatus).Signaled(); tries++ {
+		time.Sleep(limits.AskSystemdAgain)
+		result = k.runPlain(ask, nil)
+	}
+	return string(bytes.TrimSpace(result.Output))
 }
 
 // beginShutdown starts to watch for the moment to leave. It ends no process. The caller holds mu.

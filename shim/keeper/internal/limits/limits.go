@@ -106,6 +106,8 @@ const (
 	SignalPair = 10 * time.Second
 	// AskSystemd bounds the question whether systemd is stopping, which a broken one may never answer.
 	AskSystemd = 5 * time.Second
+	// AskSystemdAgain lets systemd finish signalling the unit, after that has killed the question too.
+	AskSystemdAgain = 100 * time.Millisecond
 	// Shutdown outlasts systemd's 90 s. If the keeper lives that long, there was no shutdown.
 	Shutdown = 2 * time.Minute
 	// LastCalls is how long the keeper stays after the last exit, for containerd
