@@ -84,7 +84,8 @@ func TestKeeperLeavesItsTasksOnlyAtShutdown(t *testing.T) {
 func TestStraySIGTERMCostsNoExit(t *testing.T) {
 	t.Parallel()
 	for name, prepare := range map[string]func(*harness.Fixture){
-		"with systemd": func(f *harness.Fixture) { pretendSystemd(f, "systemd", "running") },
+		"without systemd": func(*harness.Fixture) {},
+		"with systemd":    func(f *harness.Fixture) { pretendSystemd(f, "systemd", "running") },
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := parallelNode(t, harness.Options{})
