@@ -54,6 +54,29 @@ func TestStockOOMKillInAChildCgroup(t *testing.T) {
 	}
 }
 
+// cgroup v1 forgets a kill with the child cgroup that it was in.
+func TestStockOOMKillOfInitAfterOneInAChildCgroupThatIsGone(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	limit := []oci.SpecOpts{oci.WithMemoryLimit(32 << 20), oci.WithMemorySwap(32 << 20)}
+	task := f.Run(harness.Container{ID: "nested", Steps: "await init alloc 256", Spec: limit}, nil)
+	exec := f.Exec(task, "exec", "await exec alloc 256", nil)
+	child := cgroupAt(f, "memory", f.Namespace, "nested").moveToChild(exec.Pid())
+	endNow(f, "exec", exec)
+	f.AwaitEvent(topicOOM, "nested", "")
+	f.Wait(exec)
+	f.Delete(exec)
+	f.Eventually("the child cgroup is removed", func() bool { return os.Remove(child.file("")) == nil })
+	f.Must(f.SyncEvents(f.Ctx))
+	before := len(f.Events.Of("nested"))
+
+	endNow(f, "init", task)
+	awaitRecorded(f, requireToldExit(f, task, 137))
+	assert.Contains(t, story(eventsOf(f, "nested")[before:]), "oom")
+	if hasLedger() {
+		assert.True(t, f.Record("nested").OOMKilled, "the ledger's OOMKilled")
+	}
+}
+
 func TestStockRestoreWorksInTheTasksWorkDirectory(t *testing.T) {
 	f := parallelNode(t, harness.Options{RuntimeWrapper: withoutCRIU})
 	f.Run(harness.Container{ID: "restored", Steps: "pause"}, nil, asTaskOptions(&runcoptions.Options{CriuImagePath: "/run/image"}))

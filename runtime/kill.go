@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -13,40 +14,40 @@ import (
 const killRounds = 16
 
 // Signal sends a signal to the processes in the cgroup and below it, apart from
-// those that spare names. It stands in for a runtime that has lost track of a
-// container, and returns the number of processes that it signalled.
-func (c Cgroup) Signal(signal unix.Signal, spare func(pid int) bool) int {
-	seen, sent := map[uint32]bool{}, 0
+// those that spare names. It stands in for a runtime that has lost track of a container.
+func (c Cgroup) Signal(signal unix.Signal, spare func(pid int) bool) {
+	seen := map[uint32]bool{}
 	for range killRounds {
 		pids, _ := c.Pids()
-		handles := map[uint32]int{}
+		pids = slices.DeleteFunc(pids, func(pid uint32) bool { return seen[pid] || spare(int(pid)) })
 		for _, pid := range pids {
-			if !seen[pid] && (spare == nil || !spare(int(pid))) {
-				if fd, err := unix.PidfdOpen(int(pid), 0); err == nil {
-					handles[pid], seen[pid] = fd, true
-				}
-			}
+			seen[pid] = true
+			c.signalMember(int(pid), signal)
 		}
-		// A pid that is still listed now was not a bystander's when it was opened.
-		pids, _ = c.Pids()
-		for pid, fd := range handles {
-			if slices.Contains(pids, pid) && unix.PidfdSendSignal(fd, signal, nil, 0) == nil {
-				sent++
-			}
-			_ = unix.Close(fd)
-		}
-		if len(handles) == 0 || signal != unix.SIGKILL {
-			break
+		if len(pids) == 0 || signal != unix.SIGKILL {
+			return
 		}
 	}
-	return sent
+}
+
+// signalMember makes sure that a pid has not gone to a bystander since the cgroup listed it.
+func (c Cgroup) signalMember(pid int, signal unix.Signal) {
+	handle, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return
+	}
+	defer unix.Close(handle)
+	if now, err := CgroupOf(pid); err == nil && strings.HasPrefix(now.dir("memory")+"/", c.dir("memory")+"/") {
+		_ = unix.PidfdSendSignal(handle, signal, nil, 0)
+	}
 }
 
 // Thaw lets killed processes die, whichever of their cgroups is frozen. Only
 // cgroup v1 needs it: on v2, SIGKILL ends a frozen process.
 func (c Cgroup) Thaw() {
 	root := c.dir("freezer")
-	if c.Unified != "" || root == "" {
+	// A container that was not given a freezer of its own must not thaw the others below that one.
+	if c.Unified != "" || root == "" || filepath.Base(c.Controllers["freezer"]) != filepath.Base(c.Controllers["memory"]) {
 		return
 	}
 	isSet := func(dir, name string) bool {

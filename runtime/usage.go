@@ -58,7 +58,7 @@ func (c Cgroup) Usage(samples []string) Usage {
 			contents[i] = string(content)
 		}
 	}
-	usage := Usage{OOMKills: figure(contents[oomFile], oomKillsPrefix) + c.oomKillsBelow(), PeakMemory: figure(contents[peakFile], "")}
+	usage := Usage{OOMKills: figure(contents[oomFile], oomKillsPrefix), PeakMemory: figure(contents[peakFile], "")}
 	usage.Gone = contents[oomFile] == ""
 	if c.Unified != "" {
 		usage.CPUTime = time.Duration(figure(contents[cpuFile], "usage_usec ")) * time.Microsecond
@@ -71,12 +71,12 @@ func (c Cgroup) Usage(samples []string) Usage {
 // OOMKills reads that one figure of Usage.
 func (c Cgroup) OOMKills() uint64 {
 	content, _ := os.ReadFile(c.UsageFiles()[oomFile])
-	return figure(string(content), oomKillsPrefix) + c.oomKillsBelow()
+	return figure(string(content), oomKillsPrefix)
 }
 
-// oomKillsBelow counts what cgroup v1 leaves out of a cgroup's figure: it counts
-// a kill only in the victim's own cgroup, whoever's limit was reached.
-func (c Cgroup) oomKillsBelow() (kills uint64) {
+// ChildOOMKills counts what cgroup v1 leaves out of OOMKills. It counts a kill only in
+// the victim's own cgroup, whichever limit was reached, and forgets it with that cgroup.
+func (c Cgroup) ChildOOMKills() (kills uint64) {
 	root := c.dir("memory")
 	// A directory has two links and one for each subdirectory. Most containers have none.
 	if st := new(unix.Stat_t); c.Unified != "" || unix.Stat(root, st) != nil || st.Nlink == 2 {

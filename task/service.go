@@ -61,16 +61,17 @@ func NewService(ctx context.Context, ttrpcAddress string, logs *shimlog.Writer, 
 	}
 }
 
-// Succeed gives the service what it shares with earlier and later servers: the log
+// UseSharedFiles gives the service what it shares with earlier and later servers: the log
 // of crashes, and the file that keeps their disk work in order. Call it before Serve.
-func (s *Service) Succeed(crashes *crashlog.Log, lockFile string) {
+func (s *Service) UseSharedFiles(crashes *crashlog.Log, lockFile string) {
 	s.crashes, s.lockFile = crashes, lockFile
 }
 
 // keeperConn is the sending side of the connection to a keeper.
 type keeperConn struct {
-	conn   *os.File
-	sender *wire.Sender
+	identity proc.Identity
+	conn     *os.File
+	sender   *wire.Sender
 }
 
 func (k keeperConn) Send(frame wire.Frame) { k.sender.Write(frame.Append) }
@@ -88,7 +89,7 @@ func (s *Service) Serve(ctx context.Context, conn *os.File, r *bufio.Reader, pid
 	if address := pod.Getenv(hello, "TTRPC_ADDRESS"); address != "" {
 		s.outbox.AddAddress(address, identity.StartTicks)
 	}
-	keeper := keeperConn{conn, wire.NewSender(conn)}
+	keeper := keeperConn{identity, conn, wire.NewSender(conn)}
 	p := pod.New(pod.Ports{
 		Keeper: keeper, Disk: &s.disk, Events: s.outbox, Crashes: s.crashes, Kernel: host.Kernel{}, Clock: loop.SystemClock{},
 		Log: log.G(ctx).WithField("namespace", hello.Namespace), Track: s.track, LockFile: s.lockFile,
@@ -102,7 +103,7 @@ func (s *Service) Serve(ctx context.Context, conn *os.File, r *bufio.Reader, pid
 
 	connected, disconnect := context.WithCancel(ctx)
 	if hello.Protocol >= 2 {
-		go tendSocket(connected, p, hello.Socket)
+		go repairSocket(connected, p, hello.Socket)
 	}
 	if err := s.relay(r, p); errors.Is(err, wire.ErrMalformed) || errors.Is(err, wire.ErrOversized) {
 		log.G(ctx).WithError(err).Errorf("closing the connection to keeper %d", pid)
@@ -111,12 +112,19 @@ func (s *Service) Serve(ctx context.Context, conn *os.File, r *bufio.Reader, pid
 	// The keeper connects again when it sees the close, so the pod's work must have ended by then.
 	tasks, unreleased := p.Stop()
 	keeper.Close()
-	s.mu.Lock()
-	delete(s.pods, p)
-	s.mu.Unlock()
 	if len(tasks)+len(unreleased) > 0 && identity.Ends(timeouts.KeeperDeath) {
 		s.salvage(context.WithoutCancel(ctx), tasks, unreleased)
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.pods, p)
+}
+
+// isServing reports whether a call of Serve for a keeper has yet to return.
+func (s *Service) isServing(keeper proc.Identity) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(slices.Collect(maps.Values(s.pods)), func(k keeperConn) bool { return k.identity == keeper })
 }
 
 func (s *Service) relay(r *bufio.Reader, p *pod.Pod) error {
@@ -132,9 +140,9 @@ func (s *Service) relay(r *bufio.Reader, p *pod.Pod) error {
 	}
 }
 
-// tendSocket has a keeper make its socket file again whenever that is removed.
+// repairSocket has a keeper make its socket file again whenever that is removed.
 // The server watches for it, since there are too few inotify instances for every keeper to have one.
-func tendSocket(ctx context.Context, p *pod.Pod, path string) {
+func repairSocket(ctx context.Context, p *pod.Pod, path string) {
 	for repaired := false; ; repaired = true {
 		changed, notify := context.WithCancel(ctx)
 		stop, err := inotify.Watch(path, unix.IN_ATTRIB|unix.IN_MOVE_SELF, notify)

@@ -2,6 +2,7 @@ package task
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/containerd/log"
@@ -67,5 +68,7 @@ func (s *Service) scheduleUpkeep(u *upkeep) {
 func (s *Service) salvageLost(ledger state.Task) {
 	defer s.ledgerWork.Add(-1)
 	result, _ := s.disk.Await(context.Background(), disk.Op{Verb: disk.Lost, Task: ledger}, disk.UntilDone)
-	s.salvage(context.Background(), result.Tasks, nil)
+	// A keeper that has just died under this server is being cleaned up already.
+	lost := slices.DeleteFunc(result.Tasks, func(t *state.Task) bool { return s.isServing(t.Keeper) })
+	s.salvage(context.Background(), lost, nil)
 }

@@ -56,7 +56,6 @@ func Open(path string) (l *Log, pause time.Duration) {
 	_ = json.NewDecoder(bytes.NewReader(content[len(slot):])).Decode(&l.history)
 
 	h := &l.history
-	maps.DeleteFunc(h.Suspects, func(_ string, s suspect) bool { return time.Since(s.Last) > timeouts.CrashMemory })
 	if h.ShortLives++; time.Since(h.ServingSince) > timeouts.ShortLife {
 		h.ShortLives = 0
 	}
@@ -104,8 +103,10 @@ func (l *Log) mark(name string) {
 	_, _ = l.file.WriteAt(fmt.Appendf(nil, "%-*.*s", slotSize, slotSize, name), 0)
 }
 
-// save may leave the end of a longer history behind, which Open does not read.
+// save forgets old crashes and writes the rest. It may leave the end of a longer
+// history behind, which Open does not read.
 func (l *Log) save() {
+	maps.DeleteFunc(l.history.Suspects, func(_ string, s suspect) bool { return time.Since(s.Last) > timeouts.CrashMemory })
 	content, _ := json.Marshal(l.history)
 	_, _ = l.file.WriteAt(content, slotSize)
 }

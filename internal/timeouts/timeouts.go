@@ -108,6 +108,8 @@ const (
 const (
 	// Linger saves a start of the server for each of a series of short containers.
 	Linger = 2 * time.Second
+	// BusyCheck is how often a server with no keeper checks whether a disk or containerd still holds it back.
+	BusyCheck = 500 * time.Millisecond
 	// LastLinger is the same at shutdown, when it only lets the last writes finish.
 	LastLinger = 200 * time.Millisecond
 	// Hello is how long a new connection may stay silent.

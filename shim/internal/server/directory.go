@@ -12,7 +12,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/inotify"
 )
 
-// watchDirectory has the server tend its directory now, and whenever an entry
+// watchDirectory has the server repair its directory now, and whenever an entry
 // goes or a directory on the way to it is renamed.
 func (s *server) watchDirectory(ctx context.Context) {
 	changed := make(chan struct{}, 1)
@@ -33,21 +33,21 @@ func (s *server) watchDirectory(ctx context.Context) {
 			err = nil
 		}
 	}
-	s.tendDirectory(ctx)
+	s.repairDirectory(ctx)
 	if err != nil {
 		log.G(ctx).WithError(err).Warnf("the server will not notice if %s is removed", s.dir)
 	}
 	go func() {
 		for range changed {
-			s.tendDirectory(ctx)
+			s.repairDirectory(ctx)
 		}
 	}()
 }
 
-// tendDirectory puts back the pid link and the log. If new keepers can no longer
+// repairDirectory puts back the pid link and the log. If new keepers can no longer
 // find the server, it exits: its keepers then make the directory and the socket
 // again, and start a server there, as they do after a crash.
-func (s *server) tendDirectory(ctx context.Context) {
+func (s *server) repairDirectory(ctx context.Context) {
 	// A server that is vacating the directory holds mu until it has exited.
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -11,6 +11,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	goruntime "runtime"
+	"runtime/debug"
 	"sync"
 	"time"
 
@@ -28,6 +29,9 @@ import (
 	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task"
 )
+
+// gcPercent trades a little CPU for a heap that is smaller than Go's minimum of 4 MiB.
+const gcPercent = 50
 
 // Config is what a server is started with. Keepers of earlier versions start
 // later servers, so the flags behind it can only be added to.
@@ -60,6 +64,7 @@ func Run(ctx context.Context, config Config) error {
 	// Before all else, since by default these would end the process.
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGUSR1)
+	debug.SetGCPercent(gcPercent)
 	logs := new(shimlog.Writer)
 	log.L.Logger.SetOutput(logs)
 	_ = log.SetFormat(log.TextFormat)
@@ -83,7 +88,7 @@ func Run(ctx context.Context, config Config) error {
 	unix.CloseOnExec(rendezvous.LockFD)
 	s.lock = os.NewFile(rendezvous.LockFD, "lock")
 	defer s.lock.Close()
-	if err := s.succeed(); err != nil {
+	if err := s.awaitHandover(); err != nil {
 		return err
 	}
 	if err := s.dir.MakePrivate(); err != nil {
@@ -101,7 +106,7 @@ func Run(ctx context.Context, config Config) error {
 		time.Sleep(pause)
 	}
 	s.service = task.NewService(ctx, config.TTRPCAddress, logs, s.terminate)
-	s.service.Succeed(crashes, s.dir.Locks())
+	s.service.UseSharedFiles(crashes, s.dir.Locks())
 	s.mu.Lock()
 	s.idle = time.AfterFunc(timeouts.Linger, s.leaveIfIdle)
 	s.mu.Unlock()
@@ -220,7 +225,7 @@ func (s *server) leaveIfIdle() {
 	switch {
 	case s.connections > 0:
 	case s.service.Busy() && !s.shuttingDown():
-		s.idle.Reset(timeouts.Linger / 4)
+		s.idle.Reset(timeouts.BusyCheck)
 	default:
 		// A keeper that is connecting right now finds the socket closed, and starts another server.
 		if s.dir.Displaced(s.lock) == nil { // Otherwise the directory may be another server's.

@@ -94,8 +94,8 @@ func (s *server) startSuccessor() (successor control.Server, handover *os.File, 
 	return successor, nil, err
 }
 
-// succeed waits for the old server to leave, if this is an upgrade.
-func (s *server) succeed() error {
+// awaitHandover waits for the old server to leave, if this is an upgrade.
+func (s *server) awaitHandover() error {
 	value, isUpgrade := os.LookupEnv(handoverEnv)
 	if !isUpgrade {
 		return nil

@@ -7,10 +7,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/errdefs"
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
@@ -71,6 +73,10 @@ func runtimePath(op *Op) string {
 // forceDelete removes the container of a task that has lost its keeper.
 func forceDelete(op *Op, _ *Result) error {
 	t := &op.Task
+	// Once the bundle has gone, the ID and the cgroup may be another run's.
+	if Disowned(t) {
+		return nil
+	}
 	args := []string{"delete", "--force", t.ID}
 	if t.Init.Pid == 0 && t.Checkpoint == "" {
 		// Create may have failed over another's container of this ID. Ours never started.
@@ -82,7 +88,9 @@ func forceDelete(op *Op, _ *Result) error {
 	if err != nil {
 		err = runtime.Failure("delete", nil, output, err.Error())
 	}
-	runtime.RemoveCgroup(t.CgroupsPath)
+	if !replaced(t) {
+		runtime.RemoveCgroup(t.CgroupsPath) // the runtime may have lost track of it
+	}
 	if t.Init.Pid == 0 || errdefs.IsNotFound(err) {
 		return nil
 	}
@@ -168,11 +176,26 @@ func mountRootfs(op *Op, result *Result) error {
 	return nil
 }
 
+// unmountRootfs does without mount.UnmountRecursive, which goes on until nothing is
+// mounted. After an unmount that was stuck, that would take the next run's mount.
 func unmountRootfs(op *Op, _ *Result) error {
-	if !op.Task.HasRootfs || replaced(&op.Task) {
+	target, err := mount.CanonicalizePath(op.Task.Bundle.Rootfs())
+	if !op.Task.HasRootfs || os.IsNotExist(err) {
 		return nil
+	} else if err != nil {
+		return err
 	}
-	if err := mount.UnmountRecursive(op.Task.Bundle.Rootfs(), 0); err != nil {
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(target))
+	for _, m := range slices.Backward(mounts) {
+		if replaced(&op.Task) {
+			return nil
+		}
+		// The last one decides, since it cannot go while any other remains.
+		if err = mount.Unmount(m.Mountpoint, 0); os.IsNotExist(err) {
+			err = nil
+		}
+	}
+	if err != nil {
 		return fmt.Errorf("failed to unmount rootfs: %w", err)
 	}
 	return nil

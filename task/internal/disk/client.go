@@ -223,7 +223,10 @@ func (c *Client) check() {
 		}
 	}
 	for _, q := range c.queues {
-		if q.waited += timeouts.WorkerCheck; q.waited == timeouts.DiskStall {
+		if q.waited >= timeouts.DiskStall {
+			continue
+		}
+		if q.waited += timeouts.WorkerCheck; q.waited >= timeouts.DiskStall {
 			for _, call := range q.calls {
 				call.report(Result{Stalled: true})
 			}

@@ -26,31 +26,32 @@ import (
 // Verb says what an Op does. It also names the Op's failpoints.
 type Verb string
 
-// The verbs, with the fields of Op that each takes besides Task, and the fields of Result that it sets.
+// The verbs. Each comment names the fields of Op that the verb takes besides Task,
+// and after "gives" the fields of Result that it sets.
 const (
-	Plan    Verb = "plan"    // complete a new task from its spec and the settings: Data (runtime options), Env; Task
-	Inspect Verb = "inspect" // look before running the runtime: Env; Runtime, WorkDir, Disowned
+	Plan    Verb = "plan"    // complete a new task from its spec and the settings: Data has the runtime options; gives Task
+	Inspect Verb = "inspect" // look before running the runtime: gives Runtime, WorkDir and Disowned
 
 	SaveManifest Verb = "manifest"
-	WriteFile    Verb = "file.write"  // Paths[0], Data
-	CopyFile     Verb = "file.copy"   // from Paths[0] to Paths[1]
-	Remove       Verb = "file.remove" // Paths, with all that is in them
-	MakeFIFOs    Verb = "fifos"       // Paths
-	CreateLog    Verb = "log-file"    // Paths[0]
+	WriteFile    Verb = "file.write"  // write Data to Paths[0]
+	CopyFile     Verb = "file.copy"   // copy Paths[0] to Paths[1]
+	Remove       Verb = "file.remove" // remove Paths, with all that is in them
+	MakeFIFOs    Verb = "fifos"       // make a FIFO at each of Paths
+	CreateLog    Verb = "log-file"    // make the log file Paths[0]
 
-	Mount   Verb = "mount" // Mounts
+	Mount   Verb = "mount" // mount Mounts as the root file system
 	Unmount Verb = "unmount"
 
 	Reserve Verb = "ledger.reserve"
 	Update  Verb = "ledger.update"
-	Finish  Verb = "ledger.finish"  // ; Record, as stored
-	Release Verb = "ledger.release" // finish the run if need be, and hand it to retention; Record, if it was finished
-	Get     Verb = "ledger.get"     // ; Record
-	Held    Verb = "ledger.held"    // list the runs whose tasks exist; Records
-	Upkeep  Verb = "ledger.upkeep"  // apply retention: Env; Problems
-	Lost    Verb = "ledger.lost"    // find the tasks of dead keepers; Tasks
+	Finish  Verb = "ledger.finish"  // record the exit: gives the Record as stored, in which an earlier exit wins
+	Release Verb = "ledger.release" // do Finish if need be, and hand the run to retention
+	Get     Verb = "ledger.get"     // gives the run's Record
+	Held    Verb = "ledger.held"    // gives the Records of the runs whose tasks exist
+	Lost    Verb = "ledger.lost"    // gives the Tasks whose keepers are dead
+	Upkeep  Verb = "ledger.upkeep"  // apply retention: gives Problems
 
-	ForceDelete Verb = "runtime.force-delete" // Env
+	ForceDelete Verb = "runtime.force-delete"
 )
 
 // Op is one operation for one task. Those on a whole ledger need only the task's LedgerDir.
@@ -101,7 +102,7 @@ const (
 	inRootfs area = "rootfs"
 	inLedger area = "ledger"
 	inLogs   area = "logs"
-	// Work in these two can do no harm by being late, and takes no lock.
+	// Work in these two needs no order among workers, and takes no lock.
 	inPrograms    area = "programs"
 	readingLedger area = "reading"
 )

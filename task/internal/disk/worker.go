@@ -26,6 +26,8 @@ const (
 	workerFD  = 3
 	// maxLedgerOps bounds the threads that a stalled ledger takes while pods come and go.
 	maxLedgerOps = 64
+	// gcPercent keeps the heap near what is live, which is little. By default Go lets it grow to 4 MiB.
+	gcPercent = 25
 )
 
 type reply struct {
@@ -39,6 +41,7 @@ func init() {
 		return
 	}
 	_ = os.Unsetenv(workerEnv)
+	debug.SetGCPercent(gcPercent)
 	// At shutdown it has the last exits to write. It ends when its socket closes.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGUSR1)
 	_ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0)

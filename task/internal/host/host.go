@@ -1,5 +1,5 @@
-// Package host asks the kernel about containers. It reads only /proc and the
-// cgroup file system, whose waits end when the process is killed.
+// Package host asks the kernel about containers. It uses only /proc and the cgroup
+// file system. Those can hang only on locks that stop every runtime on the node too.
 package host
 
 import (
@@ -47,7 +47,7 @@ func (Kernel) Identify(t *state.Task) {
 		if err := cgroup.EnableAccounting(); err != nil {
 			log.L.WithError(err).WithField("id", t.ID).Debug("enable cgroup controllers")
 		}
-		t.OOM.Before = cgroup.OOMKills()
+		t.OOM.Before = cgroup.OOMKills() + childOOMKills(t)
 		t.OOM.Reported = t.OOM.Before
 	}
 }
@@ -63,10 +63,17 @@ func (Kernel) WatchMemory(t *state.Task, notify func()) (stop func(), err error)
 	return t.Cgroup.WatchMemory(notify)
 }
 
-// OOMKills returns the cgroup's count of OOM kills, and whether init has outlived them so far.
+// OOMKills returns the cgroup's count of OOM kills, and whether init has outlived
+// them so far. It updates the task's OOM.InChildren.
 func (Kernel) OOMKills(t *state.Task) (kills uint64, initLives bool) {
-	kills = t.Cgroup.OOMKills()
+	kills = t.Cgroup.OOMKills() + childOOMKills(t)
 	return kills, kills > t.OOM.Before && !t.InitIdentity.Doomed()
+}
+
+// childOOMKills never falls, although child cgroups come and go. A fall would hide init's own OOM kill.
+func childOOMKills(t *state.Task) uint64 {
+	t.OOM.InChildren = max(t.OOM.InChildren, t.Cgroup.ChildOOMKills())
+	return t.OOM.InChildren
 }
 
 // Account adds the container's figures to init's ending. samples are the keeper's readings at the exit, if any.
@@ -74,7 +81,9 @@ func (Kernel) Account(t *state.Task, e *state.Ending, samples []string) {
 	if !t.OwnCgroup {
 		return
 	}
-	t.Account(e, t.Cgroup.Usage(samples), func() bool {
+	usage := t.Cgroup.Usage(samples)
+	usage.OOMKills += childOOMKills(t)
+	t.Account(e, usage, func() bool {
 		// The kernel's log is exact. Without it, a kill among the siblings must do as evidence.
 		if logged, err := runtime.LoggedOOMKill(int(t.Init.Pid), t.CreatedAt); err == nil {
 			return logged

@@ -24,6 +24,8 @@ import (
 
 // Event is an event on its way.
 type Event struct {
+	// Key, if set, tells an event that is queued already, as after its keeper has connected again.
+	Key      string
 	TaskID   string
 	Envelope *types.Envelope
 	// Occurred, if set, is when what it tells of happened, which may be long before its timestamp.
@@ -35,10 +37,11 @@ type Event struct {
 type taskKey struct{ namespace, id string }
 
 type queue struct {
-	events []Event
-	// hurry is closed once a client waits for the task's events.
-	hurry chan struct{}
-	// expedite closes hurry.
+	events []*Event
+	byKey  map[string]*Event
+	// expedited is closed once a client waits for the task's events.
+	expedited chan struct{}
+	// expedite closes expedited.
 	expedite func()
 }
 
@@ -66,12 +69,16 @@ func (o *Outbox) Add(e Event) {
 	defer o.mu.Unlock()
 	q := o.queues[key]
 	if q == nil {
-		q = &queue{hurry: make(chan struct{})}
-		q.expedite = sync.OnceFunc(func() { close(q.hurry) })
+		q = &queue{byKey: map[string]*Event{}, expedited: make(chan struct{})}
+		q.expedite = sync.OnceFunc(func() { close(q.expedited) })
 		o.queues[key] = q
-		go o.drain(key, q, e)
+		go o.drain(key, q, &e)
 	}
-	q.events = append(q.events, e)
+	if queued := q.byKey[e.Key]; queued != nil && e.Key != "" {
+		queued.Delivered = e.Delivered
+		return
+	}
+	q.events, q.byKey[e.Key] = append(q.events, &e), &e
 	o.retryNow()
 }
 
@@ -96,13 +103,17 @@ func (o *Outbox) Len() (n int) {
 }
 
 // drain delivers a task's events, of which e is the first, until there are none.
-func (o *Outbox) drain(key taskKey, q *queue, e Event) {
-	for more := true; more && o.deliver(e, q.hurry); {
-		if e.Delivered != nil {
-			e.Delivered()
+func (o *Outbox) drain(key taskKey, q *queue, e *Event) {
+	for more := true; more && o.deliver(e, q.expedited); {
+		o.mu.Lock()
+		delivered := e.Delivered
+		delete(q.byKey, e.Key)
+		o.mu.Unlock()
+		if delivered != nil {
+			delivered()
 		}
 		o.mu.Lock()
-		q.events[0], q.events = Event{}, q.events[1:]
+		q.events[0], q.events = nil, q.events[1:]
 		if more = len(q.events) > 0; more {
 			e = q.events[0]
 		} else {
@@ -115,14 +126,14 @@ func (o *Outbox) drain(key taskKey, q *queue, e Event) {
 // deliver tries until containerd takes or refuses the event, and reports false if
 // the outbox ends first. It sets no timeout: a stopped containerd would only get
 // duplicates when it woke.
-func (o *Outbox) deliver(e Event, hurry <-chan struct{}) bool {
+func (o *Outbox) deliver(e *Event, expedited <-chan struct{}) bool {
 	for pause := timeouts.EventRetryMin; ; pause = min(2*pause, timeouts.EventRetryMax) {
 		conn := o.connection()
 		if conn == nil {
 			return false
 		}
 		if !e.Occurred.After(conn.since) {
-			sleep(o.ctx, min(time.Until(conn.since.Add(timeouts.Subscribers)), timeouts.Subscribers), hurry)
+			sleep(o.ctx, min(time.Until(conn.since.Add(timeouts.Subscribers)), timeouts.Subscribers), expedited)
 		}
 		err := o.forward(conn, e)
 		_, oversized := errors.AsType[*ttrpc.OversizedMessageErr](err)
@@ -140,7 +151,7 @@ func (o *Outbox) deliver(e Event, hurry <-chan struct{}) bool {
 	}
 }
 
-func (o *Outbox) forward(conn *connection, e Event) (err error) {
+func (o *Outbox) forward(conn *connection, e *Event) (err error) {
 	defer func() {
 		if value := recover(); value != nil {
 			log.G(o.ctx).Errorf("recovered from a panic while sending the event %s of task %s: %v", e.Envelope.GetTopic(), e.TaskID, value)

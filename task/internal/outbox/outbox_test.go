@@ -170,6 +170,19 @@ func TestEventThatKeepsFailingHoldsUpOnlyItsTask(t *testing.T) {
 	})
 }
 
+func TestEventOfAKeeperThatConnectsAgainIsQueuedOnce(t *testing.T) {
+	d := &daemon{down: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
+		confirmed := make(chan int, 2)
+		for connection := range 2 {
+			o.Add(Event{Key: "1", TaskID: "a", Envelope: &types.Envelope{Topic: "exit"}, Delivered: func() { confirmed <- connection }})
+		}
+		d.set(func() { d.down = false })
+		assert.Equal(t, []string{"exit"}, d.after(time.Minute))
+		assert.Equal(t, 1, <-confirmed)
+	})
+}
+
 func TestEventsFollowContainerdToANewAddress(t *testing.T) {
 	d := &daemon{address: "second"}
 	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {

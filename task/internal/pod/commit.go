@@ -138,7 +138,7 @@ func publishPast(event proto.Message, occurred time.Time) part {
 func (p *Pod) event(key, id string, envelope *types.Envelope, occurred time.Time) outbox.Event {
 	delivered := new(future[struct{}])
 	p.newestEvent[id] = delivered
-	return outbox.Event{TaskID: id, Envelope: envelope, Occurred: occurred, Delivered: func() {
+	return outbox.Event{Key: fmt.Sprint(p.keeper, key), TaskID: id, Envelope: envelope, Occurred: occurred, Delivered: func() {
 		p.loop.Do(func() {
 			p.send(&wire.Commit{Records: []wire.Record{{Key: key}}})
 			if delivered.resolve(struct{}{}); p.newestEvent[id] == delivered {

@@ -50,10 +50,14 @@ func (j *job) checkOOM(t *task) (open bool) {
 	if !t.OwnCgroup || t.Init.Pid == 0 || t.init.ended() {
 		return false
 	}
-	var kills uint64
+	var kills, inChildren uint64
 	var initLives bool
 	before := t.OOM
-	j.askKernel(t, func(k Kernel, t *state.Task) { kills, initLives = k.OOMKills(t) })
+	j.askKernel(t, func(k Kernel, t *state.Task) {
+		kills, initLives = k.OOMKills(t)
+		inChildren = t.OOM.InChildren
+	})
+	t.OOM.InChildren = max(t.OOM.InChildren, inChildren)
 	if kills <= max(t.OOM.Survived, t.OOM.Before) {
 		return false
 	}

@@ -71,10 +71,7 @@ func (s *salvager) run(dir bundle.Dir) *state.Task {
 	}
 
 	conclude := s.findEnding()
-	// Once the bundle has gone, the ID and the path may be another run's.
-	if !disk.Disowned(s.Task) {
-		s.forceDelete()
-	}
+	s.forceDelete()
 	conclude()
 	if s.Init.Exit.Source == ledger.SourceShimLost {
 		s.log.Warn("the task's keeper was lost, and the container with it")

@@ -84,9 +84,11 @@ type OOM struct {
 	Before   uint64 `json:"before,omitempty"`   // when the container got the cgroup
 	Reported uint64 `json:"reported,omitempty"` // at the last event
 	Survived uint64 `json:"survived,omitempty"` // the latest that init was seen to outlive
+	// InChildren is the most kills that child cgroups have shown, on cgroup v1. The counts above include it.
+	InChildren uint64 `json:"in_children,omitempty"`
 	// ParentBefore is the parent cgroup's count when the container got its own.
 	ParentBefore uint64 `json:"parent_before,omitempty"`
-	// KillSent says that a client has sent init SIGKILL, which then explains its death.
+	// KillSent says that a client has sent init SIGKILL. That explains its death, and the server sees to it that it dies.
 	KillSent bool `json:"kill_sent,omitempty"`
 }
 
