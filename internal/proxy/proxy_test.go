@@ -87,7 +87,7 @@ func TestEveryPartOfACallPasses(t *testing.T) {
 
 	ctx, cancel := context.WithTimeout(metadata.AppendToOutgoingContext(t.Context(), "sent-bin", "\x00", "sent-bin", "two"), time.Hour)
 	defer cancel()
-	call, err := conn.NewStream(ctx, bothWays, "/a.later.Service/Method", grpc.UseCompressor("gzip"))
+	call, err := conn.NewStream(ctx, bothWays, "/a.later.Service/Method")
 	require.NoError(t, err)
 	var reply wrapperspb.BytesValue
 	// The last is over containerd's default limit, which an operator can raise.
@@ -103,6 +103,16 @@ func TestEveryPartOfACallPasses(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, []string{"\x00", "two"}, headers.Get("header-bin"))
 	assert.Equal(t, []string{"last"}, call.Trailer().Get("trailer"))
+}
+
+func TestCompressedCallPasses(t *testing.T) {
+	conn := proxyTo(t, time.Minute, func(_ any, call grpc.ServerStream) error {
+		var message wrapperspb.StringValue
+		return errors.Join(call.RecvMsg(&message), call.SendMsg(&message))
+	})
+	var reply wrapperspb.StringValue
+	require.NoError(t, conn.Invoke(t.Context(), "/s/Echo", wrapperspb.String("text"), &reply, grpc.UseCompressor("gzip")))
+	assert.Equal(t, "text", reply.Value)
 }
 
 func TestOnlyItsCallerEndsACallThatHasArrived(t *testing.T) {
