@@ -46,9 +46,7 @@ func (j *job) surroundings(t *task) disk.Result {
 // once for each verb, however often the request is replayed.
 func (j *job) command(t *task, around disk.Result, args ...string) *wire.Run {
 	run := &wire.Run{Call: j.call, Step: args[0], Path: around.Runtime, Dir: string(t.Bundle)}
-	if j.call == 0 {
-		run.Timeout = timeouts.Leftover
-	} else {
+	if j.call != 0 {
 		run.LogFile = t.Bundle.Private(fmt.Sprintf("%d-%s.log", j.call, args[0]))
 	}
 	run.Args = t.Runtime.Args(run.LogFile, args...)
@@ -89,7 +87,8 @@ func (r *request) interrupt(o *order) {
 }
 
 // runUnasked runs a command that no client has asked for, and that may be
-// repeated. If it is not done within the limit, it is left to finish.
+// repeated. It is killed at the limit, since it could otherwise reach the next
+// container of this ID. Only delete is left to finish, for the sake of its hooks.
 func (j *job) runUnasked(t *task, limit time.Duration, args ...string) (*wire.Result, error) {
 	j, verb := j.detached(), args[0]
 	around := j.surroundings(t)
@@ -97,7 +96,11 @@ func (j *job) runUnasked(t *task, limit time.Duration, args ...string) (*wire.Re
 		return nil, fmt.Errorf("the ID may be another container's by now: %w", errdefs.ErrNotFound)
 	}
 	defer failpoint.ReachFor(t.ID, "runtime.unasked-"+verb+".after")
-	o := j.beginStep(t, "unasked-"+verb, j.command(t, around, args...))
+	run := j.command(t, around, args...)
+	if run.Timeout = limit; verb == "delete" {
+		run.Timeout = timeouts.Leftover
+	}
+	o := j.beginStep(t, "unasked-"+verb, run)
 	if !o.await(j, limit) {
 		return nil, fmt.Errorf("OCI runtime %s has not finished: %w", verb, context.DeadlineExceeded)
 	}
