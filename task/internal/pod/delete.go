@@ -84,7 +84,11 @@ func (r *request) claimForDelete() (*process, error) {
 			return nil, pr.Status.Allows(state.Delete)
 		}
 		if err != nil || pr.exited() || pr.Status != state.Starting || pr.Pid == 0 {
-			r.cancelChanges(r.address)
+			for _, other := range r.queues[r.address] {
+				if other.name != "Delete" {
+					other.cancel()
+				}
+			}
 		}
 		if !r.awaitTurn(forever) {
 			return nil, fmt.Errorf("an earlier request is still changing the process: %w", r.err())

@@ -156,7 +156,7 @@ func (r *request) leaveQueue() {
 	}
 }
 
-// cancelChanges cancels the requests that change a process, apart from its deletion.
+// cancelChanges cancels the requests that change a process, apart from Kill and Delete.
 func (p *Pod) cancelChanges(a taskapi.Address) {
 	for _, r := range p.queues[a] {
 		if r.method.schedule == inOrder {
