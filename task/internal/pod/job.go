@@ -138,14 +138,10 @@ func (f *future[T]) await(j *job, limit time.Duration) bool {
 }
 
 // askKernel calls ask with a copy of the task, while the pod's other jobs go on.
-// A container can make that slow, with a huge tree of cgroups. A replayed job
-// asks within its turn, so that a crash is blamed on it.
+// A container can make that slow, with a huge tree of cgroups. A panic is
+// passed on to the job, which is blamed for it.
 func (j *job) askKernel(t *task, ask func(Kernel, *state.Task)) {
 	snapshot := t.Task
-	if j.replayed {
-		ask(j.ports.Kernel, &snapshot)
-		return
-	}
 	var asked future[any]
 	j.ports.Clock.Go(func() {
 		defer func() {
