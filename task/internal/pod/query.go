@@ -53,6 +53,10 @@ func (r *request) state(*api.StateRequest) (proto.Message, error) {
 // wait leaves the request with the process, whose exit or removal answers it.
 func (r *request) wait(*api.WaitRequest) (proto.Message, error) {
 	pr, err := r.find(r.address)
+	// Execs outlast the commit that deletes their task, and their waiters may be replayed in between.
+	if t := r.tasks[r.address.ID]; err != nil && t != nil && t.execs[r.address.ExecID] != nil {
+		pr, err = t.execs[r.address.ExecID], nil
+	}
 	if err != nil {
 		return nil, err
 	}
