@@ -121,13 +121,13 @@ func (r *request) startInit(t *task) (*wire.Result, error) {
 }
 
 // hasStarted asks the runtime. A container that has stopped may never have run, so
-// it counts only if the start command has not complained and nobody has killed it.
+// it counts only if the start command has not complained.
 func (j *job) hasStarted(t *task, noComplaint bool) bool {
 	var container specs.State
 	if result, err := j.runUnasked(t, timeouts.CleanUp, "state", t.ID); err == nil {
 		_ = json.Unmarshal(result.Output, &container)
 	}
-	return container.Status == specs.StateRunning || container.Status == specs.StateStopped && noComplaint && !t.OOM.KillSent
+	return container.Status == specs.StateRunning || container.Status == specs.StateStopped && noComplaint
 }
 
 func (r *request) announceStart(pr *process, started state.Process, err error) {
