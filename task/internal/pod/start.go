@@ -1,6 +1,7 @@
 package pod
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -125,7 +126,10 @@ func (r *request) startInit(t *task) (*wire.Result, error) {
 func (j *job) hasStarted(t *task, noComplaint bool) bool {
 	var container specs.State
 	if result, err := j.runUnasked(t, timeouts.CleanUp, "state", t.ID); err == nil {
-		_ = json.Unmarshal(result.Output, &container)
+		// Warnings may stand before and after the state, which begins a line.
+		for rest := result.Output; container.Status == "" && len(rest) > 0; _, rest, _ = bytes.Cut(rest, []byte("\n")) {
+			_ = json.NewDecoder(bytes.NewReader(rest)).Decode(&container)
+		}
 	}
 	return container.Status == specs.StateRunning || container.Status == specs.StateStopped && noComplaint
 }
