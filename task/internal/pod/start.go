@@ -40,6 +40,10 @@ func (r *request) start(*api.StartRequest) (proto.Message, error) {
 	var started state.Process
 	if result != nil {
 		started.Pid, started.StartedAt = cmp.Or(pr.Pid, result.Pid), time.Unix(0, result.UnixNano).UTC()
+		// The time may be that of a replay, or of a start command that came too late.
+		if pr.report != nil && exitTime(pr).Before(started.StartedAt) {
+			started.StartedAt = exitTime(pr).UTC()
+		}
 		if pr.isInit() {
 			r.recordProgress(t, started)
 		}
