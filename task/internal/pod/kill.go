@@ -58,7 +58,7 @@ func (pr *process) notLaunching() bool { return pr.Pid != 0 || pr.Status != stat
 func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
 	t := pr.task
 	fatal := pr.isInit() && signal == unix.SIGKILL && !pr.exited()
-	if fatal {
+	if fatal && !t.OOM.KillSent {
 		t.OOM.KillSent = true
 		r.commit("kill-sent", t, save(t.init))
 		r.enforceKill(t, r.replayed)
@@ -88,6 +88,10 @@ func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
 // enforceKill sees to it that an init which was sent SIGKILL dies, whatever the
 // runtime believes and whichever of its cgroups is frozen.
 func (p *Pod) enforceKill(t *task, replayed bool) {
+	if t.enforcingKill {
+		return
+	}
+	t.enforcingKill = true
 	p.background("kill", &t.Task, replayed, func(j *job) {
 		for pause := timeouts.KillEffect; !j.await(pause, &t.init.changed, t.init.exited); pause = min(2*pause, timeouts.CleanUp) {
 			j.sendSIGKILL(t.init)

@@ -118,6 +118,7 @@ type task struct {
 
 	removal         *order // the latest run of the runtime's delete command
 	removalTimeouts int
+	enforcingKill   bool
 	oomPolls        int      // how many are still to be done
 	cleanups        []func() // for when the task leaves this server
 }
