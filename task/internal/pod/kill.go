@@ -63,6 +63,8 @@ func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
 		r.commit("kill-sent", t, save(t.init))
 		r.enforceKill(t, r.replayed)
 	}
+	// Both ways have one name for the step, since a replay may find the task thawed or frozen and take the other.
+	step := "kill"
 	// The runtime must thaw a paused container, and knows which processes are "all".
 	if pr.isInit() && (!t.Runtime.Native || t.Init.Status.Frozen() || all || t.SharesPids) {
 		args := []string{"kill"}
@@ -77,11 +79,11 @@ func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
 			return err
 		}
 		// The runtime has lost track of a process that lives, or cannot kill it.
-		if all {
+		if step = "signal"; all {
 			r.askKernel(t, func(k Kernel, t *state.Task) { k.SignalOthers(t, signal) })
 		}
 	}
-	_, err := r.step(t, "signal", &wire.Signal{Call: r.call, Step: "signal", Process: pr.Name, Signal: uint32(signal)})
+	_, err := r.step(t, "signal", &wire.Signal{Call: r.call, Step: step, Process: pr.Name, Signal: uint32(signal)})
 	return err
 }
 
