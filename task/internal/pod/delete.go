@@ -84,7 +84,7 @@ func (r *request) claimForDelete() (*process, error) {
 			return nil, pr.Status.Allows(state.Delete)
 		}
 		if err != nil || pr.exited() || pr.Status != state.Starting || pr.Pid == 0 {
-			for _, other := range r.queues[r.address] {
+			for _, other := range r.queues[r.queue] {
 				if other.name != "Delete" {
 					other.cancel()
 				}

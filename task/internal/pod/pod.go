@@ -11,7 +11,7 @@
 //     however often it is run.
 //   - Before a request does anything outside, it commits that it has begun, or the
 //     keeper remembers the step by the request's ID, or the step can be repeated.
-//   - Requests that change a process run in the order of their arrival. Reads wait for none.
+//   - Requests that change a process run in the order of their arrival. Reads wait for none of them.
 //   - An exit is in the ledger before it is committed, unless the disk fails or
 //     stalls, and is never changed afterwards.
 //
@@ -96,11 +96,11 @@ type Pod struct {
 	backlog *backlog
 
 	tasks      map[string]*task
-	launched   map[string]*process            // by the keeper's name for them
-	unreleased map[string]*state.Task         // deleted tasks that the ledger has yet to take, by run
-	requests   map[uint64]*request            // those not answered
-	queues     map[taskapi.Address][]*request // those that change a process, in order
-	orders     map[uint32]*order              // those whose result has not come
+	launched   map[string]*process    // by the keeper's name for them
+	unreleased map[string]*state.Task // deleted tasks that the ledger has yet to take, by run
+	requests   map[uint64]*request    // those not answered
+	queues     map[queue][]*request   // those that take turns, in order
+	orders     map[uint32]*order      // those whose result has not come
 	lastOrder  uint32
 	lastEvent  uint64
 	// newestEvent is each task's latest event, while that is undelivered.
@@ -139,7 +139,7 @@ func New(ports Ports, keeper proc.Identity, hello *wire.Hello) *Pod {
 		ports: ports, hello: hello, keeper: keeper, backlog: &backlog{records: map[string][]byte{}},
 		env:   disk.Env{Path: Getenv(hello, "PATH"), Settings: Getenv(hello, settings.EnvPath)},
 		tasks: map[string]*task{}, launched: map[string]*process{}, unreleased: map[string]*state.Task{},
-		requests: map[uint64]*request{}, queues: map[taskapi.Address][]*request{},
+		requests: map[uint64]*request{}, queues: map[queue][]*request{},
 		orders: map[uint32]*order{}, newestEvent: map[string]*future[struct{}]{},
 	}
 	p.loop = loop.New(ports.Clock, p.recoverFromPanic)

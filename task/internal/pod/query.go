@@ -77,7 +77,7 @@ func (r *request) pids(*api.PidsRequest) (proto.Message, error) {
 	switch {
 	case init.Pid == 0 || init.ended():
 	case t.Runtime.Native && t.OwnCgroup:
-		r.askKernel(t, func(k Kernel, t *state.Task) { pids, err = k.Pids(t) })
+		pids, err = readCgroup(r, t, Kernel.Pids)
 	default:
 		pids, err = r.askRuntimeForPids(t)
 	}
@@ -112,11 +112,20 @@ func (r *request) stats(*api.StatsRequest) (proto.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	var metrics proto.Message
-	if r.askKernel(init.task, func(k Kernel, t *state.Task) { metrics, err = k.Stats(t) }); err != nil {
+	metrics, err := readCgroup(r, init.task, Kernel.Stats)
+	if err != nil {
 		return nil, err
 	}
 	return &api.StatsResponse{Stats: taskapi.Any(metrics)}, nil
+}
+
+// readCgroup does one read of a task's cgroup at a time, since each takes a thread of the shared server.
+func readCgroup[T any](r *request, t *task, read func(Kernel, *state.Task) (T, error)) (value T, err error) {
+	if r.joinQueue(queue{Address: r.address, reads: true}); !r.awaitTurn(forever) {
+		return value, fmt.Errorf("an earlier request is still reading the cgroup: %w", r.err())
+	}
+	r.askKernel(t, func(k Kernel, t *state.Task) { value, err = read(k, t) })
+	return value, err
 }
 
 // Describe calls report once, with the keeper and its tasks, or with nil if the pod is not being served.

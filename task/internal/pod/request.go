@@ -21,8 +21,15 @@ type request struct {
 	name    string
 	method  method
 	address taskapi.Address
+	queue   queue
 	// abandoned says that the caller's connection has closed.
 	abandoned bool
+}
+
+// queue names requests that take turns: those that change a process, or those that read a task's cgroup.
+type queue struct {
+	taskapi.Address
+	reads bool
 }
 
 // A schedule says when a method's requests run.
@@ -107,7 +114,7 @@ func (r *request) serve(call *wire.Call) (proto.Message, error) {
 		return nil, err
 	}
 	if r.method.schedule != atOnce {
-		r.queues[r.address] = append(r.queues[r.address], r)
+		r.joinQueue(queue{Address: r.address})
 	}
 	// containerd takes a failed Wait for an exit, so a Wait neither fails nor lets a Delete overtake it.
 	isWait := r.name == "Wait"
@@ -142,23 +149,25 @@ func (r *request) hasBegun() *process {
 	return nil
 }
 
-// awaitTurn reports whether the earlier requests that change the process are done within the limit.
+func (r *request) joinQueue(q queue) { r.queue, r.queues[q] = q, append(r.queues[q], r) }
+
+// awaitTurn reports whether the earlier requests in the queue are done within the limit.
 func (r *request) awaitTurn(limit time.Duration) bool {
-	return r.await(limit, &r.changed, func() bool { return r.queues[r.address][0] == r })
+	return r.await(limit, &r.changed, func() bool { return r.queues[r.queue][0] == r })
 }
 
 func (r *request) leaveQueue() {
-	if queue := slices.DeleteFunc(r.queues[r.address], func(other *request) bool { return other == r }); len(queue) == 0 {
-		delete(r.queues, r.address)
+	if rest := slices.DeleteFunc(r.queues[r.queue], func(other *request) bool { return other == r }); len(rest) == 0 {
+		delete(r.queues, r.queue)
 	} else {
-		r.queues[r.address] = queue
-		queue[0].changed.Signal()
+		r.queues[r.queue] = rest
+		rest[0].changed.Signal()
 	}
 }
 
 // cancelChanges cancels the requests that change a process, apart from Kill and Delete.
 func (p *Pod) cancelChanges(a taskapi.Address) {
-	for _, r := range p.queues[a] {
+	for _, r := range p.queues[queue{Address: a}] {
 		if r.method.schedule == inOrder {
 			r.cancel()
 		}
