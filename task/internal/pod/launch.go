@@ -47,7 +47,8 @@ func (r *request) launch(pr *process, around disk.Result, args []string) (*wire.
 	if preparation.Verb != "" {
 		_, err = r.doDisk(&t.Task, preparation, disk.UntilDone)
 	}
-	if err == nil {
+	// A replay whose time is up still fetches the result of an earlier launch.
+	if err == nil || r.replayed && r.err() != nil {
 		result, err = r.step(t, args[0], m)
 	} else {
 		r.send(&wire.Interrupt{Call: r.call}) // an earlier server may have got further
