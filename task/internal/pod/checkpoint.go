@@ -16,11 +16,17 @@ import (
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
+// maxCheckpointOptions keeps the command within a frame, although options grow sevenfold as flags.
+const maxCheckpointOptions = 256 << 10
+
 func (r *request) checkpoint(m *api.CheckpointTaskRequest) (proto.Message, error) {
 	t, err := r.taskThatAllows(state.Checkpoint)
 	// An earlier run of this request may be what stopped the container.
 	if t == nil || err != nil && !(r.replayed && t.init.exited()) {
 		return nil, err
+	}
+	if size := len(m.GetOptions().GetValue()); size > maxCheckpointOptions {
+		return nil, fmt.Errorf("the checkpoint options take %d bytes, and the limit is %d: %w", size, maxCheckpointOptions, errdefs.ErrResourceExhausted)
 	}
 	o := new(options.CheckpointOptions)
 	if m.GetOptions().GetTypeUrl() != "" {
