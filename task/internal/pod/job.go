@@ -57,9 +57,11 @@ func (j *job) run(name string, work func()) {
 func (p *Pod) background(name string, t *state.Task, replayed bool, work func(*job)) {
 	j := &job{Pod: p, replayed: replayed}
 	j.run(name+" of run "+t.RunID, func() {
-		if j.backOff(); !j.condemned() {
-			work(j)
+		if j.backOff(); j.condemned() {
+			p.ports.Log.WithField("id", t.ID).Errorf("the task's %s crashes the server, and is left out", name)
+			return
 		}
+		work(j)
 	})
 }
 
