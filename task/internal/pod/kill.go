@@ -96,7 +96,8 @@ func (p *Pod) enforceKill(t *task, replayed bool) {
 	t.enforcingKill = true
 	p.background("kill", &t.Task, replayed, func(j *job) {
 		for pause := timeouts.KillEffect; !j.await(pause, &t.init.changed, t.init.exited); pause = min(2*pause, timeouts.CleanUp) {
-			j.sendSIGKILL(t.init)
+			// The signal must be there before the thaw, or the container would run again.
+			j.order(&wire.Signal{Process: t.Init.Name, Signal: uint32(unix.SIGKILL)}).await(j, forever)
 			j.askKernel(t, Kernel.Thaw)
 		}
 		if t.Init.Status == state.Starting {
