@@ -98,6 +98,11 @@ func (p *Pod) receive(call *wire.Call, replayed bool) {
 	}
 	r.run(fmt.Sprintf("request %d (%.32s)", r.call, r.name), func() {
 		if reply, err := r.serve(call); reply != nil || err != nil {
+			// An earlier server may have left a command running, which could reach the
+			// next container of this ID. Only Delete's is meant to outlast its request.
+			if replayed && r.name != "Delete" {
+				r.send(&wire.Interrupt{Call: r.call})
+			}
 			r.reply(reply, err)
 		}
 		r.leaveQueue()
