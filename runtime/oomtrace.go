@@ -61,5 +61,10 @@ func (c Cgroup) ParentOOMKills() uint64 {
 	if c.Unified == "" {
 		return 0
 	}
-	return Cgroup{Unified: filepath.Dir(c.Unified)}.OOMKills()
+	parent := filepath.Dir(c.Unified)
+	// crun makes a cgroup below the container's scope, which systemd removes as well.
+	if filepath.Ext(parent) == ".scope" {
+		parent = filepath.Dir(parent)
+	}
+	return Cgroup{Unified: parent}.OOMKills()
 }

@@ -24,17 +24,47 @@ func (m *machine) asUser(format string, args ...any) string {
 		exec setpriv --reuid user --regid user --init-groups sh -euc %s`, qemu.Quote(prelude+fmt.Sprintf(format, args...)))
 }
 
-func TestRootless(t *testing.T) {
-	notShort(t)
-	m := newMachine(t)
+// answers waits for the user's containerd.
+const answers = `answers() { nerdctl ps >/dev/null 2>&1; }; await answers`
+
+// startRootless starts the user's containerd, and gives it the test image.
+func (m *machine) startRootless() {
+	m.t.Helper()
 	m.sh(`mkdir -p /etc/ssl
 		modprobe tun; chmod 666 /dev/net/tun
 		systemctl start systemd-logind; loginctl enable-linger user; systemctl start user@1000`)
-	const answers = `answers() { nerdctl ps >/dev/null 2>&1; }; await answers`
-	id := m.asUser(`systemctl --user start containerd
-		` + answers + `
-		probe image | nerdctl load >/dev/null
-		nerdctl_run --name job $IMAGE echo before mark ready await go echo during exit 42`)
+	m.asUser(`systemctl --user start containerd; ` + answers + `; probe image | nerdctl load >/dev/null`)
+}
+
+// crun puts the container in a cgroup below its scope, and systemd removes both.
+func TestRootlessOOMUnderCrun(t *testing.T) {
+	notShort(t)
+	m := newMachine(t)
+	m.sh(`mkdir -p /etc/containerd-shim-sandbox; echo 'binary_name = "crun"' >/etc/containerd-shim-sandbox/config.toml`)
+	m.startRootless()
+	// A stopped keeper and server read nothing before the cgroup is gone.
+	end := func(name, how string) ledger.Record {
+		id := m.asUser(`nerdctl_run --name %s --memory 32m $IMAGE await %[1]s alloc 128`, name)
+		pid := m.asUser(`nerdctl inspect --format '{{.State.Pid}}' %s`, name)
+		require.Regexp(t, id+`\.scope/container$`, m.sh(`cat /proc/%s/cgroup`, pid))
+		m.sh(`pid=%s; keeper=$(ps -o ppid= -p $pid); scope=/sys/fs/cgroup$(dirname $(cut -d : -f 3 /proc/$pid/cgroup))
+			server=$(pgrep -f '^[^ ]*containerd-shim-sandbox-v2 .*serve$')
+			kill -STOP $keeper $server; %s; await gone $scope; kill -CONT $server $keeper`, pid, how)
+		assert.Equal(t, "137", m.asUser(`nerdctl wait %s; nerdctl rm %[1]s >/dev/null`, name))
+		return m.recordsIn(rootlessRoot)[id]
+	}
+	assert.True(t, end("hog", `touch $SHARED/hog`).OOMKilled)
+	assert.False(t, end("bystander", `kill -KILL $pid`).OOMKilled, "it was killed by hand")
+	m.asUser(`systemctl --user stop containerd`)
+	m.sh(`rm /etc/containerd-shim-sandbox/config.toml`)
+	m.requireNoShims()
+}
+
+func TestRootless(t *testing.T) {
+	notShort(t)
+	m := newMachine(t)
+	m.startRootless()
+	id := m.asUser(`nerdctl_run --name job $IMAGE echo before mark ready await go echo during exit 42`)
 	pid := m.asUser(`await test -e $SHARED/ready; nerdctl inspect --format '{{.State.Pid}}' job`)
 	require.Equal(t, "user", m.sh(`ps -o user= -p %s`, pid))
 	require.Contains(t, m.sh(`cat /proc/%s/cgroup`, pid), "/user@1000.service/user.slice/nerdctl-"+id+".scope")
