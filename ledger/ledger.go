@@ -6,12 +6,8 @@
 package ledger
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"path/filepath"
-	"slices"
 
 	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 )
@@ -45,36 +41,6 @@ func checkDir(dir string) error {
 	return err
 }
 
-// places returns the ledger's directories that exist, each once.
-func (l *Ledger) places() ([]ledgerfile.Dir, error) {
-	pointers, err := ledgerfile.Entries(l.dir.Elsewhere())
-	if err != nil {
-		return nil, err
-	}
-	paths := []string{string(l.dir)}
-	for _, name := range pointers {
-		if target, err := os.Readlink(filepath.Join(l.dir.Elsewhere(), name)); err == nil {
-			paths = append(paths, target)
-		}
-	}
-	slices.Sort(paths[1:])
-
-	var places []ledgerfile.Dir
-	var seen []fs.FileInfo
-	for _, path := range paths {
-		info, err := os.Stat(path)
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		} else if err != nil {
-			return nil, err
-		}
-		if !slices.ContainsFunc(seen, func(other fs.FileInfo) bool { return os.SameFile(info, other) }) {
-			seen, places = append(seen, info), append(places, ledgerfile.Dir(path))
-		}
-	}
-	return places, nil
-}
-
 // Usage is the size of a ledger.
 type Usage struct {
 	// Dirs are the ledger's directories that exist.
@@ -89,7 +55,7 @@ type Usage struct {
 
 // Usage measures the ledger without reading its records. To check them, list them.
 func (l *Ledger) Usage() (Usage, error) {
-	places, err := l.places()
+	places, err := l.dir.Places()
 	if err != nil {
 		return Usage{}, fmt.Errorf("measure ledger: %w", err)
 	}

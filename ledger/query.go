@@ -88,7 +88,7 @@ func (l *Ledger) list(q Query) (listing Listing, err error) {
 	if err != nil {
 		return listing, err
 	}
-	places, err := l.places()
+	places, err := l.dir.Places()
 	if err != nil {
 		return listing, err
 	}

@@ -1,5 +1,5 @@
 // Package shim is the command that containerd runs: its start and delete
-// actions, -info, and the server.
+// actions, -info, and the server. Its recover action is for sandboxctl.
 package shim
 
 import (
@@ -39,6 +39,7 @@ func (in invocation) validate() error {
 func Main(args []string) int {
 	var in invocation
 	var config server.Config
+	var recovering recovery
 	var showVersion bool
 	flags := flag.NewFlagSet(filepath.Base(os.Args[0]), flag.ContinueOnError)
 	flags.StringVar(&in.namespace, "namespace", "", "containerd namespace of the task")
@@ -47,13 +48,15 @@ func Main(args []string) int {
 	flags.BoolVar(&in.debug, "debug", false, "log debug messages")
 	flags.String("bundle", "", "the task's bundle, which must also be the working directory")
 	flags.String("publish-binary", "", "not used: events go over ttrpc")
-	flags.StringVar(&config.TTRPCAddress, "ttrpc-address", "", "for serve: where to send events")
+	flags.StringVar(&config.TTRPCAddress, "ttrpc-address", "", "for serve and recover: where to send events")
+	flags.StringVar(&recovering.root, "root", "", "for recover: containerd's root directory")
+	flags.DurationVar(&recovering.limit, "timeout", 0, "for recover: when to give up")
 	flags.StringVar(&config.Cgroup, "cgroup", "", "for serve: the cgroup to move to")
 	flags.BoolVar(&showVersion, "v", false, "print the version and exit")
 	flags.BoolVar(&showVersion, "version", false, "print the version and exit")
 	showInfo := flags.Bool("info", false, "read runtime options from stdin, print the runtime's features as protobuf, and exit")
 	flags.Usage = func() {
-		_, _ = fmt.Fprintf(flags.Output(), "containerd runs this program for the runtime %s.\n\nUsage: %s [flags] start|delete|serve\n",
+		_, _ = fmt.Fprintf(flags.Output(), "containerd runs this program for the runtime %s.\n\nUsage: %s [flags] start|delete|serve|recover\n",
 			version.RuntimeName, flags.Name())
 		flags.PrintDefaults()
 	}
@@ -77,6 +80,9 @@ func Main(args []string) int {
 	case action == "serve":
 		config.Address, config.TTRPCAddress = in.address, cmp.Or(config.TTRPCAddress, in.address+".ttrpc")
 		err = server.Run(ctx, config)
+	case action == "recover":
+		recovering.address, recovering.ttrpcAddress = in.address, cmp.Or(config.TTRPCAddress, in.address+".ttrpc")
+		err = recovering.run(ctx)
 	default:
 		flags.Usage()
 		return 2

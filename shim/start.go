@@ -68,7 +68,7 @@ func start(ctx context.Context, in invocation) error {
 	}
 	if listener != nil {
 		defer listener.Close()
-		if err := startKeeper(in, h, options.ShimCgroup, socket, listener); err != nil {
+		if err := startKeeper(in, h, options.ShimCgroup, bundle.Dir(".").Log(), socket, listener); err != nil {
 			_ = os.Remove(socket)
 			return err
 		}
@@ -86,7 +86,7 @@ func start(ctx context.Context, in invocation) error {
 	return err
 }
 
-func startKeeper(in invocation, h handshake, shimCgroup, socket string, listener *os.File) error {
+func startKeeper(in invocation, h handshake, shimCgroup, logFIFO, socket string, listener *os.File) error {
 	shim, keeper, err := findExecutables()
 	if err != nil {
 		return err
@@ -118,7 +118,7 @@ func startKeeper(in invocation, h handshake, shimCgroup, socket string, listener
 	cmd.ExtraFiles = []*os.File{listener}
 	cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
 	// With both ends and without blocking, a write neither fails nor waits while containerd is away.
-	if fd, err := unix.Open(bundle.Dir(".").Log(), unix.O_RDWR|unix.O_APPEND|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+	if fd, err := unix.Open(logFIFO, unix.O_RDWR|unix.O_APPEND|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
 		log := os.NewFile(uintptr(fd), "log")
 		defer log.Close()
 		cmd.Stderr = log

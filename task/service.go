@@ -92,7 +92,7 @@ func (s *Service) Serve(ctx context.Context, conn *os.File, r *bufio.Reader, pid
 	keeper := keeperConn{identity, conn, wire.NewSender(conn)}
 	p := pod.New(pod.Ports{
 		Keeper: keeper, Disk: &s.disk, Events: s.outbox, Crashes: s.crashes, Kernel: host.Kernel{}, Clock: loop.SystemClock{},
-		Log: log.G(ctx).WithField("namespace", hello.Namespace), Track: s.track, LockFile: s.lockFile,
+		Log: log.G(ctx).WithField("namespace", hello.Namespace), Track: s.track, WatchBundle: watchBundle, LockFile: s.lockFile,
 	}, identity, hello)
 	s.mu.Lock()
 	s.pods[p] = keeper

@@ -83,6 +83,7 @@ func runDoctor(ctx context.Context, cmd *cli.Command) error {
 		c.checkServers(ctx, address(cmd))
 		c.checkRuntime(ctx, d, node.Runtime.BinaryName)
 		c.checkLedger(cmp.Or(cmd.String("root"), d.root), node.LedgerDir)
+		c.checkRecovery(ctx, d)
 	}
 	c.checkKernel(kernelRelease())
 	c.checkCgroups(cgroupMount)

@@ -28,7 +28,11 @@ const (
 type daemonConfig struct {
 	Version int
 	Imports []string
-	Plugins map[string]struct {
+	Root    string
+	// From version 4 the addresses are those of plugins.
+	GRPC, TTRPC struct{ Address string }
+	Plugins     map[string]struct {
+		Address    string
 		Containerd struct{ Runtimes map[string]criHandler }
 	}
 }
@@ -47,21 +51,10 @@ func (c *checkup) checkConfiguration(d daemonView) {
 	if path == "" {
 		return // containerd is down, which has been said.
 	}
-	files, handlers := []string{path}, 0
-	for i := 0; i < len(files); i++ {
-		config, err := readDaemonConfig(files[i])
-		if err != nil {
-			c.fault("config", err, "correct the file before containerd next starts")
-			return
-		}
-		handlers += c.checkHandlers(d, files[i], config)
-		for _, pattern := range config.Imports {
-			if !filepath.IsAbs(pattern) {
-				pattern = filepath.Join(filepath.Dir(files[i]), pattern)
-			}
-			matches, _ := filepath.Glob(pattern) // containerd judges the pattern.
-			files = append(files, slices.DeleteFunc(matches, func(m string) bool { return slices.Contains(files, m) })...)
-		}
+	handlers := 0
+	if err := eachDaemonConfig(path, func(file string, config daemonConfig) { handlers += c.checkHandlers(d, file, config) }); err != nil {
+		c.fault("config", err, "correct the file before containerd next starts")
+		return
 	}
 	if handlers == 0 {
 		c.ok("config", "%s has no CRI handler for %s; only Kubernetes needs one", path, version.RuntimeName)
@@ -70,6 +63,26 @@ func (c *checkup) checkConfiguration(d daemonView) {
 			"and a recursive read-only mount makes containerd panic", d.version, version.RuntimeName),
 			"upgrade containerd to 2.3 or later, or install the shim under the name "+stockShim+" and use the runc handler")
 	}
+}
+
+// eachDaemonConfig visits containerd's configuration file, and then those that it imports.
+func eachDaemonConfig(path string, visit func(file string, config daemonConfig)) error {
+	files := []string{path}
+	for i := 0; i < len(files); i++ {
+		config, err := readDaemonConfig(files[i])
+		if err != nil {
+			return err
+		}
+		visit(files[i], config)
+		for _, pattern := range config.Imports {
+			if !filepath.IsAbs(pattern) {
+				pattern = filepath.Join(filepath.Dir(files[i]), pattern)
+			}
+			matches, _ := filepath.Glob(pattern) // containerd judges the pattern.
+			files = append(files, slices.DeleteFunc(matches, func(m string) bool { return slices.Contains(files, m) })...)
+		}
+	}
+	return nil
 }
 
 func readDaemonConfig(path string) (config daemonConfig, err error) {

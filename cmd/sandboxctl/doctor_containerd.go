@@ -28,6 +28,8 @@ type daemonView struct {
 	executable string
 	configPath string
 	root       string
+	// cgroups is the content of its /proc/PID/cgroup.
+	cgroups string
 }
 
 func (d daemonView) getenv(name string) string {
@@ -106,6 +108,8 @@ func (d *daemonView) inspect(pid int) error {
 	}
 	d.env, d.borrowed = strings.FieldsFunc(string(environ), func(r rune) bool { return r == 0 }), false
 	d.executable, _ = os.Readlink(dir + "exe") // It only adds a place to look in.
+	cgroups, _ := os.ReadFile(dir + "cgroup")  // Without it, one check is left out.
+	d.cgroups = string(cgroups)
 	if d.configPath = configPathIn(strings.Split(string(cmdline), "\x00")); !filepath.IsAbs(d.configPath) {
 		d.configPath = dir + "cwd/" + d.configPath
 	}

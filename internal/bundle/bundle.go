@@ -11,6 +11,10 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
+// TaskPlugin is the directory, in containerd's state and root directories, that
+// has each task's bundle and work directory as <namespace>/<id>.
+const TaskPlugin = "io.containerd.runtime.v2.task"
+
 // Dir is the path of a bundle.
 type Dir string
 
@@ -39,7 +43,7 @@ func (d Dir) Work() string {
 func (d Dir) ContainerdRoot() string {
 	work, err := os.Readlink(d.Join("work"))
 	plugin := filepath.Dir(filepath.Dir(work))
-	if err != nil || !filepath.IsAbs(work) || filepath.Base(plugin) != "io.containerd.runtime.v2.task" {
+	if err != nil || !filepath.IsAbs(work) || filepath.Base(plugin) != TaskPlugin {
 		return defaults.DefaultRootDir
 	}
 	return filepath.Dir(plugin)

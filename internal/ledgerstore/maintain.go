@@ -22,6 +22,8 @@ type Retention struct {
 	// MaxAge counts from the end of a run.
 	MaxAge  time.Duration
 	MaxRuns int
+	// Spare, if set, keeps a run that has no hold, but whose task has been put back in its bundle.
+	Spare func(bundle, runID string) bool
 }
 
 // abandonedAfter is the age at which a temporary file has no writer any more.
@@ -118,6 +120,7 @@ func (m *maintenance) markLost(k ledgerfile.Key) error {
 // A candidate is a run that retention may take.
 type candidate struct {
 	key     ledgerfile.Key
+	bundle  string
 	endedAt time.Time
 }
 
@@ -150,7 +153,7 @@ func (m *maintenance) sweep(last sweepNotes) error {
 		expired = len(runs) - (limit - limit/100)
 	}
 	for _, run := range runs[:expired] {
-		if !m.isHeld(run.key) {
+		if !m.isHeld(run.key) && (m.keep.Spare == nil || !m.keep.Spare(run.bundle, run.key.RunID)) {
 			m.note(m.remove(run.key))
 		}
 	}
@@ -177,7 +180,7 @@ func (m *maintenance) inspect(k ledgerfile.Key, f ledgerfile.File, readErr error
 			m.note(err)
 		}
 	}
-	run := candidate{key: k, endedAt: r.ExitedAt}
+	run := candidate{key: k, bundle: r.Bundle, endedAt: r.ExitedAt}
 	if !r.Ended() {
 		run.endedAt = r.CreatedAt
 	}

@@ -102,6 +102,10 @@ const (
 	InitDeath = 300 * time.Millisecond
 	// Journal is how long a keeper that is alive after all may take to note that death.
 	Journal = 500 * time.Millisecond
+	// BundleToCreate is how long after containerd has made a task's work directory
+	// its Create may come. It keeps a run from being matched with the directory of a
+	// later task, made while the clock was far behind.
+	BundleToCreate = 10 * time.Minute
 )
 
 // The server's process.

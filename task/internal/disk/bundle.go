@@ -58,7 +58,7 @@ func inspect(op *Op, result *Result) error {
 	result.Runtime, result.WorkDir, result.Disowned = runtimePath(op), op.Task.Bundle.Work(), Disowned(&op.Task)
 	// The keeper and the runtime are about to write to the shim's directory, which somebody may have removed.
 	if _, err := os.Stat(op.Task.Bundle.Private(manifestName)); os.IsNotExist(err) && !result.Disowned {
-		return writeManifest(&op.Task)
+		return WriteManifest(op.Task.Bundle, &op.Task)
 	}
 	return nil
 }
@@ -73,8 +73,8 @@ func runtimePath(op *Op) string {
 // forceDelete removes the container of a task that has lost its keeper.
 func forceDelete(op *Op, _ *Result) error {
 	t := &op.Task
-	// Once the bundle has gone, the ID and the cgroup may be another run's.
-	if Disowned(t) {
+	// Once the bundle has gone, the ID and the cgroup may be another run's. A recovered task has neither.
+	if t.IsRecovered() || Disowned(t) {
 		return nil
 	}
 	args := []string{"delete", "--force", t.ID}

@@ -27,7 +27,7 @@ func finish(op *Op, result *Result) error {
 
 // release discards a run that never had a process.
 func release(op *Op, result *Result) error {
-	if op.Task.Init.Pid == 0 {
+	if !op.Task.Ran() {
 		return op.store().Discard(op.Task.Record())
 	}
 	if !op.Task.Recorded {
@@ -66,6 +66,10 @@ func upkeep(op *Op, result *Result) error {
 	var retention ledgerstore.Retention
 	if node, err := settings.Load(op.Env.Settings); err == nil {
 		retention = ledgerstore.Retention{MaxAge: node.LedgerMaxAge, MaxRuns: node.LedgerMaxRuns}
+	}
+	retention.Spare = func(dir, runID string) bool {
+		t, err := ReadManifest(bundle.Dir(dir))
+		return err == nil && t.RunID == runID && t.IsRecovered() && t.Init.Status.Visible()
 	}
 	for _, problem := range op.store().Maintain(retention) {
 		result.Problems = append(result.Problems, problem.Error())

@@ -43,11 +43,12 @@ func saveManifest(op *Op, _ *Result) error {
 	if first && !t.SpecTime.IsZero() && !SpecTime(t.Bundle).Equal(t.SpecTime) {
 		return errDisowned
 	}
-	return writeManifest(t)
+	return WriteManifest(t.Bundle, t)
 }
 
-func writeManifest(t *state.Task) error {
-	if err := replaceFile(t.Bundle.Private(manifestName), state.Encode(t)); err != nil {
+// WriteManifest writes a task's manifest to a bundle.
+func WriteManifest(dir bundle.Dir, t *state.Task) error {
+	if err := replaceFile(dir.Private(manifestName), state.Encode(t)); err != nil {
 		return fmt.Errorf("save the task's state: %w", err)
 	}
 	return nil
@@ -80,9 +81,10 @@ func SpecTime(dir bundle.Dir) time.Time {
 
 // Disowned reports whether containerd has given the task up without asking its
 // keeper: it has run the shim's delete command, or removed or reused the bundle.
+// It is also true for an earlier keeper of a task that has been recovered.
 func Disowned(t *state.Task) bool {
 	if m, err := ReadManifest(t.Bundle); err == nil {
-		return m.RunID != t.RunID || m.Salvaged
+		return m.RunID != t.RunID || m.Salvaged || m.IsRecovered() && m.Keeper != t.Keeper
 	}
 	return replaced(t)
 }

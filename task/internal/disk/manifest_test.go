@@ -19,11 +19,11 @@ func TestOnlyProofDisownsATask(t *testing.T) {
 	require.NoError(t, os.Mkdir(task.Bundle.Private(""), 0o700))
 	require.NoError(t, os.WriteFile(task.Bundle.Private(manifestName), []byte("torn"), 0o600))
 	assert.False(t, Disowned(task))
-	require.NoError(t, writeManifest(task))
+	require.NoError(t, WriteManifest(task.Bundle, task))
 	assert.False(t, Disowned(task))
 
 	for _, other := range []state.Task{{RunID: "b", Bundle: task.Bundle}, {RunID: "a", Bundle: task.Bundle, Salvaged: true}} {
-		require.NoError(t, writeManifest(&other))
+		require.NoError(t, WriteManifest(other.Bundle, &other))
 		assert.True(t, Disowned(task))
 	}
 }

@@ -107,6 +107,9 @@ func (r *request) claimForDelete() (*process, error) {
 // destroy removes the container and its mounts. If it fails, the task stays as
 // it was, with its exit, for another try.
 func (r *request) destroy(t *task) error {
+	if t.IsRecovered() {
+		return nil
+	}
 	err := r.removeContainer(t)
 	// Somebody has frozen its cgroup, and the runtime takes it to be running.
 	if err != nil && strings.Contains(err.Error(), "not stopped: paused") {
@@ -194,7 +197,7 @@ func (r *request) markDeleted(t *task) error {
 	t.Init.Call, t.Init.Exit = r.call, cmp.Or(t.Init.Exit, state.Unknown(r.now()))
 	r.answerWaiters(t.init)
 	reply := taskapi.Delete(&t.Init)
-	r.commit("deleted", t, save(t.init), publish(&events.TaskDelete{
+	r.commit("deleted", t, save(t.init), t.reportRecoveredOOM(), publish(&events.TaskDelete{
 		ContainerID: t.ID, Pid: reply.GetPid(), ExitStatus: reply.GetExitStatus(), ExitedAt: reply.GetExitedAt(),
 	}))
 	return nil

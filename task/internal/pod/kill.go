@@ -25,6 +25,8 @@ func (r *request) kill(m *api.KillRequest) (proto.Message, error) {
 
 	signal, all := unix.Signal(m.GetSignal()), m.GetAll() && pr.isInit()
 	switch {
+	case pr.task.IsRecovered():
+		err = taskapi.ErrFinished
 	case pr.Pid == 0 && pr.isInit():
 		return nil, fmt.Errorf("no such container: it has yet to be restored: %w", errdefs.ErrNotFound)
 	case pr.Pid == 0:

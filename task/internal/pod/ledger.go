@@ -54,7 +54,7 @@ func (j *job) insist(t *state.Task, verb disk.Verb, wanted func() bool) bool {
 // insistOnExit goes on until the task is deleted, when releaseRecord takes over.
 func (p *Pod) insistOnExit(t *task, replayed bool) {
 	p.background("record", &t.Task, replayed, func(j *job) {
-		if t.Init.Pid != 0 && j.insist(&t.Task, disk.Finish, t.isVisible) && t.isVisible() {
+		if t.Ran() && j.insist(&t.Task, disk.Finish, t.isVisible) && t.isVisible() {
 			t.Recorded = true
 			j.commit("recorded", t, save(t.init))
 		}

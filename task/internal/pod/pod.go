@@ -29,6 +29,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/proc"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
@@ -63,6 +64,8 @@ type Ports struct {
 	Log    *log.Entry
 	// Track tells the server of a task, until forget is called.
 	Track func(t *state.Task, env disk.Env) (forget func())
+	// WatchBundle calls notify, which must not block, when a bundle may have been removed.
+	WatchBundle func(dir bundle.Dir, notify func()) (stop func(), err error)
 	// LockFile is the server's value for the field of that name in state.Task.
 	LockFile string
 }

@@ -9,6 +9,7 @@ import (
 	api "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/api/types/runc/options"
 	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sandboxshim/sandboxshim/internal/control"
@@ -111,6 +112,9 @@ func (r *request) stats(*api.StatsRequest) (proto.Message, error) {
 	init, err := r.find(r.address)
 	if err != nil {
 		return nil, err
+	}
+	if init.task.IsRecovered() {
+		return nil, fmt.Errorf("cgroup does not exist: %w", errdefs.ErrNotFound)
 	}
 	metrics, err := readCgroup(r, init.task, Kernel.Stats)
 	if err != nil {

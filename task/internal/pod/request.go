@@ -81,6 +81,8 @@ var methods = map[string]method{
 	"Checkpoint":     handler(inOrder, (*request).checkpoint),
 	"Kill":           handler(urgent, (*request).kill),
 	"Delete":         handler(urgent, (*request).delete),
+
+	taskapi.MethodRecover: handler(inOrder, (*request).recover),
 }
 
 var empty = new(emptypb.Empty)

@@ -132,6 +132,8 @@ func (p *Pod) load(key string, value []byte, events *[]outbox.Event) (err error)
 func (p *Pod) takeUp(t *task) {
 	switch {
 	case !t.Init.Status.Visible():
+	case t.IsRecovered():
+		p.tendRecovered(t, true)
 	case t.init.ended():
 		p.afterExit(t, true)
 	default:

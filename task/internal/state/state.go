@@ -69,6 +69,8 @@ type Task struct {
 	Recorded bool `json:"recorded,omitempty"`
 	// Salvaged, in a manifest, says that the task was cleaned up without its keeper.
 	Salvaged bool `json:"salvaged,omitempty"`
+	// Recovery is set for a task that was made from its record: see Recovered.
+	Recovery Recovery `json:"recovery,omitempty"`
 }
 
 // Failure is an error as the caller will get it.
