@@ -19,7 +19,7 @@ func TestRestartOfContainerdKeepsEverything(t *testing.T) {
 	const shims = `pgrep -a -f '^[^ ]*containerd-shim-'`
 	const daemon = `systemctl show --value -p MainPID containerd`
 	shimsBefore, daemonBefore := m.sh(shims), m.sh(daemon)
-	require.Len(t, strings.Split(shimsBefore, "\n"), 2, "a keeper and the server")
+	require.Len(t, strings.Split(shimsBefore, "\n"), 3, "a keeper, the server and its worker")
 
 	m.sh(`systemctl restart containerd`)
 	require.NotEqual(t, daemonBefore, m.sh(daemon))
