@@ -53,6 +53,8 @@ type daemon struct {
 	beforeWait func()
 
 	gets, waits, containerGetsSinceStart atomic.Int32
+	// slowShim makes Get answer as containerd 1.7 and 2.0 do when the shim takes too long.
+	slowShim atomic.Bool
 
 	mu       sync.Mutex
 	process  *process
@@ -204,6 +206,9 @@ func (s taskService) Get(context.Context, *tasks.GetRequest) (*tasks.GetResponse
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.gets.Add(1)
+	if s.slowShim.Load() {
+		return &tasks.GetResponse{Process: &task.Process{Status: task.Status_UNKNOWN}}, nil
+	}
 	p := s.process
 	state := &task.Process{Pid: p.pid, Stdout: p.stdout, Status: task.Status_RUNNING}
 	select {

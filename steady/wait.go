@@ -57,7 +57,7 @@ func (w *wait) run(ctx context.Context, reply *tasks.WaitResponse) error {
 	// A call that is made without a connection could be held until containerd is
 	// back, and then reach a later process. It needs the checks of a retry.
 	if w.conn.GetState() == connectivity.Ready {
-		if err := w.firstAttempt(ctx, reply); err == nil || w.isFinal(ctx, err) {
+		if err := w.firstAttempt(ctx, reply); err == nil || w.isFinal(err) {
 			return err
 		}
 	}
@@ -77,7 +77,7 @@ func (w *wait) run(ctx context.Context, reply *tasks.WaitResponse) error {
 		if ctx.Err() != nil {
 			return status.FromContextError(ctx.Err()).Err()
 		}
-		if w.isFinal(ctx, err) || unexplained == maxUnexplainedFailures {
+		if w.isFinal(err) || unexplained == maxUnexplainedFailures {
 			return err
 		}
 		w.reconnector.pause(ctx, w.conn)
@@ -136,8 +136,9 @@ func (w *wait) retry(ctx context.Context) (*tasks.WaitResponse, error) {
 	if err != nil {
 		return nil, err
 	}
-	// By now the process may rightly have been deleted, or even replaced. A
-	// confirmed reply then stands, unless it is the replacement's exit after all.
+	// Another client may have deleted the process since it exited, or even reused
+	// its ID. The reply still counts if the check above found the process while the
+	// call was pending, unless it equals the exit of the later process.
 	now, err := w.check(ctx)
 	if err != nil && (!confirmed || (now != nil && proto.Equal(now.exit, reply))) {
 		return nil, err
@@ -147,7 +148,7 @@ func (w *wait) retry(ctx context.Context) (*tasks.WaitResponse, error) {
 
 // check fails unless the name still belongs to the process. If another has it, that one is returned too.
 func (w *wait) check(ctx context.Context) (*sighting, error) {
-	// A pid that Start reports during the look must not be held against what the look saw.
+	// This is read first: if Start returns during the look, the look may rightly see no pid yet.
 	started := w.handle.pid.Load() != 0
 	s, err := w.look(ctx)
 	if err != nil {
@@ -168,7 +169,8 @@ func (w *wait) recognise(s *sighting) bool {
 	return true
 }
 
-// look leaves out the call options of the Wait, since some of them collect its results.
+// look asks containerd which process has the name now. It leaves out the call
+// options of the Wait, since some of them, such as grpc.Header, collect its results.
 func (w *wait) look(ctx context.Context) (*sighting, error) {
 	var got tasks.GetResponse
 	if err := w.invoke(ctx, getProcessMethod, &tasks.GetRequest{ContainerID: w.request.ContainerID, ExecID: w.request.ExecID}, &got, w.conn); err != nil {
@@ -176,7 +178,8 @@ func (w *wait) look(ctx context.Context) (*sighting, error) {
 	}
 	p := got.GetProcess()
 	if p.GetStatus() == task.Status_UNKNOWN {
-		return nil, status.Errorf(codes.Unknown, "containerd cannot get the state of %s from its shim", w.subject())
+		// containerd 1.7 and 2.0 say this of a slow shim. A dead one gives NotFound.
+		return nil, status.Errorf(codes.Unavailable, "containerd cannot get the state of %s from its shim", w.subject())
 	}
 	var owner containers.GetContainerResponse
 	if err := w.invoke(ctx, getContainerMethod, &containers.GetContainerRequest{ID: w.request.ContainerID}, &owner, w.conn); err != nil {
@@ -197,23 +200,25 @@ func (w *wait) subject() string {
 }
 
 // isFinal reports whether another attempt would be of no use.
-func (w *wait) isFinal(ctx context.Context, err error) bool {
+func (w *wait) isFinal(err error) bool {
 	switch status.Code(err) {
 	case codes.NotFound, codes.InvalidArgument, codes.FailedPrecondition, codes.PermissionDenied, codes.Unauthenticated, codes.Unimplemented:
 		return true
 	default:
-		return ctx.Err() != nil || w.conn.GetState() == connectivity.Shutdown
+		return w.conn.GetState() == connectivity.Shutdown
 	}
 }
 
 // isOutage reports whether containerd or the shim is away or slow, which may last for any time.
 func isOutage(err error) bool {
 	switch status.Code(err) {
+	case codes.DeadlineExceeded:
+		return true
 	case codes.Unavailable:
 		// gRPC passes on only the text of a failed dial. A refusal is not final at
 		// once, since containerd sets its socket's owner just after creating it.
 		return !strings.Contains(err.Error(), "connect: permission denied")
 	default:
-		return status.Code(err) == codes.DeadlineExceeded
+		return false
 	}
 }

@@ -41,6 +41,18 @@ func TestWaitOutlastsMoreFailuresThanItsLimit(t *testing.T) {
 	w.requireExit(42)
 }
 
+func TestRetriedWaitOutlastsASlowShim(t *testing.T) {
+	d := newDaemon(t)
+	w := d.pendingWait()
+	d.stop()
+	d.slowShim.Store(true)
+	d.start()
+	d.eventually("more attempts than the limit", func() bool { return d.gets.Load() > 13 || len(w.done) > 0 })
+	d.slowShim.Store(false)
+	d.current().stop(42)
+	w.requireExit(42)
+}
+
 func TestInterceptorAloneOverridesTheBackoff(t *testing.T) {
 	d := newDaemon(t)
 	d.dial(grpc.WithTransportCredentials(insecure.NewCredentials()),
@@ -202,6 +214,18 @@ func TestContextEndsAWaitByDefault(t *testing.T) {
 		cancel()
 		w.requireError(codes.Canceled, "context canceled")
 	}
+}
+
+func TestContextThatEndsAsTheConnectionBreaks(t *testing.T) {
+	d := newDaemon(t)
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	d.dial(append(steady.DialOptions(), grpc.WithChainUnaryInterceptor(
+		func(context.Context, string, any, any, *grpc.ClientConn, grpc.UnaryInvoker, ...grpc.CallOption) error {
+			cancel()
+			return status.Error(codes.Unavailable, "away")
+		}))...)
+	d.wait(ctx).requireError(codes.Canceled, "context canceled")
 }
 
 func TestIgnoreCancel(t *testing.T) {
