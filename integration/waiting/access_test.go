@@ -100,10 +100,21 @@ func TestProxyAdmitsWhomContainerdDoes(t *testing.T) {
 
 	// A member of the group is held in an outage like anybody else.
 	f.Down(syscall.SIGTERM)
+	held := exec.CommandContext(f.Ctx, filepath.Join(f.Dir, "ctr"), "--address", f.ProxyAddress(), "namespaces", "create", "late")
+	held.SysProcAttr = &syscall.SysProcAttr{Credential: new(users["primary"])}
+	// Otherwise ctr's first call, the one that is held, asks for those warnings.
+	held.Env = []string{"CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS=true"}
+	var refusal harness.Buffer
+	held.Stderr = &refusal
+	f.Must(held.Start())
 	cmd := exec.CommandContext(f.Ctx, filepath.Join(f.Dir, "ctr"), "--address", f.ProxyAddress(), "--timeout", "1s", "namespaces", "list")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: new(users["primary"])}
 	out, _ := cmd.CombinedOutput()
 	assert.Contains(t, string(out), "deadline exceeded")
+
+	// containerd comes back with a socket for root alone, so the held call must not reach it.
 	f.Up()
+	assert.Error(t, held.Wait())
+	assert.Contains(t, refusal.String(), "permission denied")
 	requireAdmitted("root")
 }

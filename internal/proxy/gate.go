@@ -130,7 +130,8 @@ func ignoreNoACL(err error) error {
 	return err
 }
 
-// apply narrows the mode first, so that the new group never has the rights of the old.
+// apply gives file these permissions. It narrows the mode first, so that the new
+// group never has the rights of the old.
 func (p permissions) apply(file *os.File) error {
 	path := pathOf(file)
 	if err := errors.Join(
@@ -147,24 +148,37 @@ func (p permissions) apply(file *os.File) error {
 	return os.Chmod(path, p.mode)
 }
 
-// intercept refuses the calls of a user who could not connect to containerd.
+// intercept checks each call as it arrives.
 func (g *gate) intercept(server any, call grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
-	from, _ := peer.FromContext(call.Context())
-	caller := from.Addr.(user)
-	// Root and the proxy's own user gain nothing by it.
-	if caller.uid != 0 && int(caller.uid) != os.Geteuid() {
-		if err := caller.do(g.reachContainerd); err != nil {
-			return status.Errorf(codes.PermissionDenied, "sandboxctl proxy: %s may not use %s: %v", caller, g.containerd, err)
-		}
+	if err := g.admit(call.Context()); err != nil {
+		return err
 	}
 	return handle(server, call)
 }
 
+// admit refuses the call that ctx belongs to if its user could not connect to containerd.
+func (g *gate) admit(ctx context.Context) error {
+	from, _ := peer.FromContext(ctx)
+	caller := from.Addr.(user)
+	// Root and the proxy's own user have the proxy's rights already.
+	if caller.uid == 0 || int(caller.uid) == os.Geteuid() {
+		return nil
+	}
+	if err := caller.do(g.reachContainerd); err != nil {
+		return status.Errorf(codes.PermissionDenied, "sandboxctl proxy: %s may not use %s: %v", caller, g.containerd, err)
+	}
+	return nil
+}
+
 func (g *gate) reachContainerd() error {
 	err := unix.Faccessat2(unix.AT_FDCWD, g.containerd, unix.W_OK, unix.AT_EACCESS)
-	if errors.Is(err, unix.ENOENT) {
-		// containerd removes its socket when it stops. The copy has spoken for that.
-		return unix.Faccessat2(unix.AT_FDCWD, filepath.Dir(g.containerd), unix.X_OK, unix.AT_EACCESS)
+	if !errors.Is(err, unix.ENOENT) {
+		return err
 	}
-	return err
+	// containerd removes its socket when it stops. Ours has its last permissions,
+	// which may be narrower than when the caller connected.
+	if err := unix.Faccessat2(unix.AT_FDCWD, filepath.Dir(g.containerd), unix.X_OK, unix.AT_EACCESS); err != nil {
+		return err
+	}
+	return unix.Faccessat2(int(g.socket.Fd()), "", unix.W_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
 }

@@ -53,7 +53,7 @@ func Serve(ctx context.Context, listener *net.UnixListener, config Config) error
 		return err
 	}
 	defer gate.close()
-	upstream, err := dial(config.Address)
+	upstream, err := dial(config.Address, gate)
 	if err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func Serve(ctx context.Context, listener *net.UnixListener, config Config) error
 
 // dial returns the one connection to containerd. It has no retry policy, so gRPC
 // sends a call again only if it knows that containerd has not seen it.
-func dial(address string) (*grpc.ClientConn, error) {
+func dial(address string, gate *gate) (*grpc.ClientConn, error) {
 	return grpc.NewClient("passthrough:///localhost",
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", address)
@@ -102,8 +102,17 @@ func dial(address string) (*grpc.ClientConn, error) {
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(anySize)),
 		// Every forwarded call is a stream. The unary calls are the waiter's, which does its own waiting.
 		grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
-			return open(ctx, desc, conn, method, append(options,
+			stream, err := open(ctx, desc, conn, method, append(options,
 				grpc.WaitForReady(true), grpc.ForceCodecV2(grpcproxy.Codec()), grpc.CallContentSubtype("proto"))...)
+			if err != nil {
+				return nil, err
+			}
+			// If the call was held, containerd may have come back with other
+			// permissions. It has been sent no message yet.
+			if err := gate.admit(ctx); err != nil {
+				return nil, err
+			}
+			return stream, nil
 		}),
 	)
 }
