@@ -94,7 +94,8 @@ func (w *world) checkTruth(p *process, where string, code uint32, at time.Time) 
 
 // checkExit adds the third guarantee for what a client hears.
 func (w *world) checkExit(p *process, where string, code uint32, at time.Time) {
-	if !p.isInit() && !p.startTold {
+	// An exec whose start was never announced has no exit to give, unless it goes with its task after a real one.
+	if !p.isInit() && !p.startTold && (!p.dead || !p.run.init.deleteTold || !at.Equal(p.diedAt)) {
 		if code != 255 && (where != "Delete" || code != 0) || at.Before(epoch) {
 			w.failf("%s gives %v, which never started, the code %d at %v", where, p, code, at)
 		}

@@ -17,6 +17,9 @@ var (
 	lifecycles = flag.Int("sim.lifecycles", 0, "how many tasks to take through their lives; 0 for a short run")
 )
 
+// maxFailures lets a long run find more than one fault.
+const maxFailures = 50
+
 func TestSimulation(t *testing.T) {
 	// The heap is tiny, so the collector would otherwise run all the time.
 	defer debug.SetGCPercent(debug.SetGCPercent(1600))
@@ -26,10 +29,14 @@ func TestSimulation(t *testing.T) {
 	}
 	var total tally
 	seed := *firstSeed
-	for ; total.lifecycles < wanted; seed++ {
+	for failures := 0; total.lifecycles < wanted && failures < maxFailures; seed++ {
 		w := simulate(seed, false)
 		if total.add(w.tally); w.failure != "" {
-			t.Fatalf("after %d lifecycles: %s", total.lifecycles, report(seed))
+			if failures++; failures == 1 {
+				t.Errorf("after %d lifecycles: %s", total.lifecycles, report(seed))
+			} else {
+				t.Errorf("seed %d fails too: %s", seed, w.failure)
+			}
 		}
 	}
 	t.Logf("seeds %d to %d in %v: %d lifecycles, %d execs, %d exits, %d requests, of which %d were blamed for crashes", *firstSeed, seed-1,
@@ -37,7 +44,7 @@ func TestSimulation(t *testing.T) {
 	for kind, n := range total.faults {
 		t.Logf("%9d × %s", n, faults[kind].name)
 	}
-	if wanted >= shortRun {
+	if total.lifecycles >= shortRun {
 		assert.NotContains(t, total.faults, 0, "a kind of fault never struck")
 		assert.Greater(t, total.exits, total.lifecycles*3/4, "too few tasks got as far as an exit")
 		assert.Positive(t, total.execs)
