@@ -31,6 +31,9 @@ type buffer [32 << 10]byte
 
 var buffers = sync.Pool{New: func() any { return new(buffer) }}
 
+// pollSource is a variable so that a test can act just after a poll.
+var pollSource = poll
+
 // source is the reading end of a pipe, FIFO or terminal. One goroutine reads it.
 type source struct {
 	file   *os.File
@@ -63,12 +66,14 @@ func (s *source) take(move func(fd, limit int) (int, error)) (n int, err error) 
 		return 0, io.EOF
 	}
 	waitErr := raw.Read(func(fd uintptr) bool {
+		// An empty pipe is the end only if the seal came first: the last output precedes that.
+		sealed := s.sealed.Load()
 		// Polling is the one operation on a pipe that does not need its lock.
-		if poll(int(fd), unix.POLLIN) == 0 {
-			return s.sealed.Load()
+		if pollSource(int(fd), unix.POLLIN) == 0 {
+			return sealed
 		}
 		limit := maxMove
-		if s.sealed.Load() {
+		if sealed {
 			if !s.counting {
 				s.counting, s.left = true, unread(s.file)+sealSlack
 			}
