@@ -110,6 +110,8 @@ const (
 	kindFlush        = 24
 	kindShuttingDown = 25
 	kindRelisten     = 26
+	kindCountUnread  = 27
+	kindAwaitOutput  = 28
 )
 
 func newMessage(kind uint8) Message {
@@ -166,6 +168,10 @@ func newMessage(kind uint8) Message {
 		return new(ShuttingDown)
 	case kindRelisten:
 		return new(Relisten)
+	case kindCountUnread:
+		return new(CountUnread)
+	case kindAwaitOutput:
+		return new(AwaitOutput)
 	default:
 		return nil
 	}

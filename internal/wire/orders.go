@@ -88,19 +88,27 @@ type Stdio struct {
 	SpoolDir       string
 	SpoolLimit     int64 // bytes for each stream
 	Logger         Logger
+
+	// These hold for all spools of a node together. Since version 3.
+	SpoolLockFile string // if set, the file whose locks count the spools against SpoolTotal
+	SpoolTotal    int64  // bytes
+	SpoolMinFree  int64  // bytes that spools leave free on their file system
 }
 
 func (m *Stdio) fields() []any {
 	return []any{
-		1: &m.Stdin,
-		2: &m.Stdout,
-		3: &m.Stderr,
-		4: &m.ConsoleSocket,
-		5: &m.UID,
-		6: &m.GID,
-		7: &m.SpoolDir,
-		8: &m.SpoolLimit,
-		9: &m.Logger,
+		1:  &m.Stdin,
+		2:  &m.Stdout,
+		3:  &m.Stderr,
+		4:  &m.ConsoleSocket,
+		5:  &m.UID,
+		6:  &m.GID,
+		7:  &m.SpoolDir,
+		8:  &m.SpoolLimit,
+		9:  &m.Logger,
+		10: &m.SpoolLockFile,
+		11: &m.SpoolTotal,
+		12: &m.SpoolMinFree,
 	}
 }
 
@@ -212,3 +220,16 @@ type Relisten struct{}
 
 func (*Relisten) kind() uint8   { return kindRelisten }
 func (*Relisten) fields() []any { return nil }
+
+// CountUnread asks how much of a process's output the readers of its FIFOs have yet to get. Since version 3.
+type CountUnread struct{ Process string }
+
+func (*CountUnread) kind() uint8     { return kindCountUnread }
+func (m *CountUnread) fields() []any { return []any{1: &m.Process} }
+
+// AwaitOutput answers when a process's output has ended and readers have all of
+// it, or the process has been released. Since version 3.
+type AwaitOutput struct{ Process string }
+
+func (*AwaitOutput) kind() uint8     { return kindAwaitOutput }
+func (m *AwaitOutput) fields() []any { return []any{1: &m.Process} }

@@ -3,7 +3,7 @@ package wire
 import "time"
 
 // Version is the protocol version that this build's keeper speaks.
-const Version = 2
+const Version = 3
 
 // The ttrpc service that the keeper answers itself.
 const (
@@ -112,11 +112,12 @@ type Result struct {
 	Pid        uint32 // of a launched process
 	UnixNano   int64  // when a command was started
 	Spooled    int64  // bytes, for Measure
+	Unread     int64  // bytes, for CountUnread
 }
 
 func (*Result) kind() uint8 { return kindResult }
 func (m *Result) fields() []any {
-	return []any{1: (*uint32)(&m.Fault), 2: &m.Message, 3: &m.WaitStatus, 4: &m.Output, 5: &m.Log, 6: &m.Pid, 7: &m.UnixNano, 8: &m.Spooled}
+	return []any{1: (*uint32)(&m.Fault), 2: &m.Message, 3: &m.WaitStatus, 4: &m.Output, 5: &m.Log, 6: &m.Pid, 7: &m.UnixNano, 8: &m.Spooled, 9: &m.Unread}
 }
 
 // Ping asks the server for a sign of life.

@@ -69,12 +69,21 @@ var version2 = []Message{
 	&Relisten{},
 }
 
+// version3 has what protocol version 3 added.
+var version3 = []Message{
+	&Launch{Process: "7", Stdio: Stdio{SpoolLockFile: "/locks", SpoolTotal: 1 << 30, SpoolMinFree: 1 << 20}},
+	&CountUnread{Process: "7"},
+	&Result{Unread: 1 << 20},
+	&AwaitOutput{Process: "7"},
+}
+
 func decode(b []byte) (Frame, error) { return ReadFrame(bufio.NewReader(bytes.NewReader(b))) }
 
 // Running keepers read and write these bytes. The files are never to be changed.
 func TestEachVersionIsReadAndWrittenUnchanged(t *testing.T) {
 	checkGolden(t, "testdata/version1.txt", version1)
 	checkGolden(t, "testdata/version2.txt", version2)
+	checkGolden(t, "testdata/version3.txt", version3)
 }
 
 func checkGolden(t *testing.T, path string, messages []Message) {
@@ -127,7 +136,7 @@ func TestBadFrames(t *testing.T) {
 }
 
 func FuzzReadFrame(f *testing.F) {
-	for _, m := range slices.Concat(version1, version2) {
+	for _, m := range slices.Concat(version1, version2, version3) {
 		f.Add(Frame{Sequence: 1, Message: m}.Append(nil))
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {

@@ -50,9 +50,10 @@ type keeper struct {
 	processes map[string]*process
 	jobs      int // goroutines that the keeper must stay for
 
-	activeClients int // connections that are open and not done
-	// activeUntil is when those stop holding the keeper. It is zero unless a
-	// connection was ended while there was no task, and no task has come since.
+	activeClients   int  // connections that are open and not done
+	connectionEnded bool // containerd has let go of one at some time
+	// activeUntil is when the active ones stop holding the keeper. It is zero
+	// unless a connection has been ended and there is no task.
 	activeUntil     time.Time
 	expectedClients int // connections that start commands have announced
 	expectedUntil   time.Time

@@ -31,6 +31,7 @@ func (k *keeper) clientIsDone(c *client) {
 // middle of loading a task, and would keep it if the shim left just then.
 func (k *keeper) endConnection(c *client) {
 	k.clientIsDone(c)
+	k.connectionEnded = true
 	if !k.hasTasks() {
 		k.limitActiveClients()
 	}

@@ -2,6 +2,7 @@ package keeper
 
 import (
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -9,6 +10,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/descriptors"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
 var (
@@ -74,6 +76,24 @@ func (k *keeper) handleOrder(l *link, frame wire.Frame) {
 			})
 			return
 		}
+	case *wire.CountUnread:
+		if p := k.processes[m.Process]; p != nil {
+			k.startJob(func() {
+				var unread atomic.Int64
+				runAtMost(limits.ExitFile, func() { unread.Store(p.stdio.Unread()) })
+				reply(wire.Result{Unread: unread.Load()})
+			})
+			return
+		}
+	case *wire.AwaitOutput:
+		if p := k.processes[m.Process]; p != nil {
+			// This is no job, since a shutdown must not wait for a reader that may never come.
+			go func() {
+				p.stdio.AwaitEnd()
+				reply(wire.Result{})
+			}()
+			return
+		}
 	case *wire.Resize:
 		if p := k.processes[m.Process]; p != nil {
 			replyAfter(func() error { return p.stdio.Resize(uint16(m.Width), uint16(m.Height)) })
@@ -121,6 +141,7 @@ func (k *keeper) handleOrder(l *link, frame wire.Frame) {
 }
 
 func (k *keeper) commit(m *wire.Commit) {
+	hadTasks := k.hasTasks()
 	for _, r := range m.Records {
 		if len(r.Value) == 0 {
 			delete(k.records, r.Key)
@@ -137,6 +158,9 @@ func (k *keeper) commit(m *wire.Commit) {
 	}
 	if k.hasTasks() {
 		k.activeUntil = time.Time{}
+	} else if hadTasks && k.connectionEnded {
+		// A deleted task keeps its answers until containerd has removed its bundle, which is after Shutdown.
+		k.limitActiveClients()
 	}
 	for _, name := range m.Settled {
 		if p := k.processes[name]; p != nil {

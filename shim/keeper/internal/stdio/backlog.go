@@ -30,6 +30,24 @@ func (s *Set) Spooled() (n int64) {
 	return n
 }
 
+// Unread returns the number of bytes that the FIFOs' readers have yet to get. Bytes
+// that move meanwhile may be counted twice. Whoever holds a pipe's lock can block it.
+func (s *Set) Unread() (n int64) {
+	for _, out := range s.outputs {
+		if out.fifo != nil && !closed(out.delivered) {
+			n += int64(unread(out.source.file)) + out.fifo.relayed.Load() + out.fifo.spool.size.Load() + int64(unread(out.destination))
+		}
+	}
+	return n
+}
+
+// AwaitEnd waits until the output has ended: readers have all of it, or Drain has given them up.
+func (s *Set) AwaitEnd() {
+	for _, out := range s.outputs {
+		<-out.delivered
+	}
+}
+
 // backlog reports whether readers have yet to get some of the output, and how many
 // bytes of it are in the FIFOs. A FIFO with no reader counts only if one is expected.
 func (s *Set) backlog(expectReaders bool) (exists bool, inFIFOs int) {

@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -34,6 +35,8 @@ type fifoOutput struct {
 	wantReader func()
 
 	sourceEnded bool
+	// relayed is the relay's size, for other goroutines.
+	relayed atomic.Int64
 }
 
 // run returns when a reader has all the output. Once the process is released, it
@@ -78,6 +81,7 @@ func (o *fifoOutput) limitStall() { _ = o.fifo.SetWriteDeadline(time.Now().Add(l
 func (o *fifoOutput) fillRelay() error {
 	wasBulk := o.relay.isBulk()
 	_, err := o.source.take(o.relay.fill)
+	o.relayed.Store(int64(o.relay.size))
 	if o.relay.isBulk() && !wasBulk {
 		for _, pipe := range []int{descriptor(o.source.file), o.relay.ends[0], descriptor(o.fifo)} {
 			// This fails at the user's limit for pipes, and the stream goes on as it was.
@@ -93,6 +97,7 @@ func (o *fifoOutput) fillRelay() error {
 
 func (o *fifoOutput) drainRelay(move func(pipe, limit int) (int, error)) error {
 	err := o.relay.drain(move)
+	o.relayed.Store(int64(o.relay.size))
 	o.source.inTransit.Store(o.relay.size > 0)
 	return err
 }

@@ -8,12 +8,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// spool is a queue of bytes on disk: a ring in an unlinked file, which exists
+// spool is a queue of bytes on disk: a ring in a file, which exists
 // only while it holds something. Bytes leave their place only when they have
 // reached the next, so a failed write loses none.
 type spool struct {
 	dir   string
 	limit int64
+	quota quota
 
 	file *os.File
 	head int64        // offset of the oldest byte
@@ -26,17 +27,24 @@ func (s *spool) full() bool  { return s.size.Load() >= s.limit }
 // fill moves up to limit bytes from a pipe that has some into the spool, which
 // must not be full.
 func (s *spool) fill(pipe, limit int) (int, error) {
-	if s.file == nil {
-		f, err := os.CreateTemp(s.dir, "spool-")
-		if err != nil {
-			return 0, err
+	defer func() {
+		if s.empty() {
+			s.discard()
 		}
-		_ = os.Remove(f.Name())
-		s.file = f
-	}
+	}()
 	size := s.size.Load()
 	tail := (s.head + size) % s.limit
-	room := min(int64(limit), s.limit-size, s.limit-tail)
+	allowed, err := s.quota.allow(s.dir, tail)
+	if err == nil && s.file == nil {
+		if s.file, err = os.CreateTemp(s.dir, "spool-"); err == nil {
+			// The lock tells a server that the file is not a leftover from an earlier boot.
+			_ = unix.Flock(descriptor(s.file), unix.LOCK_EX|unix.LOCK_NB)
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	room := min(int64(limit), allowed, s.limit-size, s.limit-tail)
 	n, err := splice(pipe, descriptor(s.file), &tail, int(room))
 	s.size.Add(int64(n))
 	return n, err
@@ -66,8 +74,9 @@ func (s *spool) drain(pipe int) error {
 
 func (s *spool) discard() {
 	if s.file != nil {
-		_ = s.file.Close()
+		_ = errors.Join(os.Remove(s.file.Name()), s.file.Close())
 	}
+	s.quota.release()
 	s.file, s.head = nil, 0
 	s.size.Store(0)
 }

@@ -148,6 +148,7 @@ func (s *Set) openOutput(stream int, path string) (*os.File, error) {
 	if isFIFO {
 		out.fifo = &fifoOutput{source: out.source, fifo: destination, released: s.released, progress: &s.progress}
 		out.fifo.spool.dir, out.fifo.spool.limit = s.spec.SpoolDir, s.spec.SpoolLimit
+		out.fifo.spool.quota = quota{lockFile: s.spec.SpoolLockFile, total: s.spec.SpoolTotal, minFree: s.spec.SpoolMinFree}
 		if s.logger != nil {
 			out.fifo.wantReader, s.logger.outputs = s.logger.requestRestart, append(s.logger.outputs, out.fifo)
 			if s.logger.paths[stream], err = s.own(os.OpenFile(path, unix.O_PATH, 0)); err != nil {
