@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 	"github.com/sandboxshim/sandboxshim/task"
 )
 
@@ -25,7 +26,7 @@ func deleteTask(ctx context.Context, in invocation) error {
 		socket = strings.TrimPrefix(string(address), "unix://")
 	}
 	if _, err := os.Stat(socket); err == nil {
-		_ = withoutStaleSocket(socket, func() error { return nil })
+		_ = unixsock.WithoutStale(socket, func() error { return nil })
 	}
 
 	reply, err := proto.Marshal(exit)

@@ -13,6 +13,7 @@ import (
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandboxshim/sandboxshim/internal/unixsock"
 	"github.com/sandboxshim/sandboxshim/task"
 )
 
@@ -115,4 +116,4 @@ func (r recovery) Open(ctx context.Context, namespace string) (string, *ttrpc.Cl
 }
 
 // Vacate removes a keeper's socket if nobody listens on it.
-func (recovery) Vacate(socket string) { _ = withoutStaleSocket(socket, func() error { return nil }) }
+func (recovery) Vacate(socket string) { _ = unixsock.WithoutStale(socket, func() error { return nil }) }

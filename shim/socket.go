@@ -83,33 +83,11 @@ func makeSocketDir(path string) error {
 
 // listenIfVacant fails with EADDRINUSE if the socket is live, and replaces a stale one.
 func listenIfVacant(path string) (listener *os.File, err error) {
-	err = withoutStaleSocket(path, func() error {
+	err = unixsock.WithoutStale(path, func() error {
 		listener, err = unixsock.Listen(path)
 		return err
 	})
 	return listener, err
-}
-
-// withoutStaleSocket removes a socket that nobody listens on, then calls f. A
-// lock keeps it from taking another's new socket for stale between bind and listen.
-func withoutStaleSocket(path string, f func() error) error {
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Flock(int(dir.Fd()), unix.LOCK_EX)
-	}
-	if err != nil {
-		return &os.PathError{Op: "lock", Path: dir.Name(), Err: err}
-	}
-	if conn, err := unixsock.Dial(path); err == nil {
-		_ = conn.Close()
-	} else if errors.Is(err, unix.ECONNREFUSED) {
-		_ = os.Remove(path)
-	}
-	return f()
 }
 
 func join(ctx context.Context, path string) error {

@@ -151,6 +151,7 @@ func (s *server) serve(ctx context.Context, conn *os.File, pid int) {
 			log.L.Logger.SetLevel(log.DebugLevel)
 		}
 		s.service.Serve(ctx, conn, r, pid, m)
+		removeSocketIfKilled(pid, m.Socket)
 	case *wire.Control:
 		s.control(ctx, m.Command, func(result any, err error) {
 			answer := &wire.Control{Command: m.Command}
