@@ -214,7 +214,7 @@ func TestSlowReaderGetsBackPressure(t *testing.T) {
 }
 
 func TestFullSpoolDiskBlocksAndLosesNothing(t *testing.T) {
-	f := parallelNode(t, harness.Options{})
+	f := parallelNode(t, harness.Options{Settings: "spool_min_free = 1"})
 	work := f.Root() + "/io.containerd.runtime.v2.task"
 	f.Must(f.Mount("tmpfs", work, "tmpfs", 0, "size=1m"))
 	stdout := newFIFO(f, "stdout")

@@ -4,6 +4,7 @@ package compat
 
 import (
 	"fmt"
+	"os"
 	"sync"
 	"syscall"
 	"testing"
@@ -41,6 +42,9 @@ func TestCRIExitDuringOutage(t *testing.T) {
 				success: {0, "Completed", "short\n", ""},
 			} {
 				c := n.inspect(id)
+				if id == failure { // its exit is withheld until CRI has read its output
+					c = n.awaitExit(id)
+				}
 				assert.Equal(t, "CONTAINER_EXITED", c.Status.State)
 				assert.Equal(t, want.code, c.Status.ExitCode)
 				assert.Equal(t, want.reason, c.Status.Reason)
@@ -92,6 +96,7 @@ func TestCRIMuchOutputDuringOutage(t *testing.T) {
 	t.Parallel()
 	const lines = 10 << 20 / harness.LineSize
 	n := newCRINode(t, current)
+	n.Must(os.WriteFile(n.SettingsPath(), []byte(`spool_limit = "64MiB"`), 0o644))
 	id := n.start(n.runPod("pod", ""), "chatty", fmt.Sprintf("await go count 0 %d mark written await later echo end", lines))
 	n.Down(syscall.SIGKILL)
 	n.Must(n.Trigger("go"))

@@ -38,6 +38,12 @@ func (d Dir) Work() string {
 	return d.Join("work")
 }
 
+// MadeByContainerd reports whether the bundle is where a starting containerd looks
+// for its tasks: <state>/io.containerd.runtime.v2.task/<namespace>/<id>.
+func (d Dir) MadeByContainerd() bool {
+	return filepath.Base(filepath.Dir(filepath.Dir(string(d)))) == TaskPlugin
+}
+
 // ContainerdRoot returns the root directory of the containerd that made the
 // bundle. The work link reveals it: <root>/io.containerd.runtime.v2.task/<namespace>/<id>.
 func (d Dir) ContainerdRoot() string {

@@ -41,8 +41,11 @@ func TestManualHasEveryKeyAndItsDefault(t *testing.T) {
 	}
 
 	var documented Settings
-	for _, row := range regexp.MustCompile("(?m)^\\| `(ledger_max_\\w+|spool_limit)` \\| `(.+?)`").FindAllStringSubmatch(page, -1) {
+	for _, row := range regexp.MustCompile("(?m)^\\| `(ledger_max_\\w+|spool_\\w*limit)` \\| `(.+?)`").FindAllStringSubmatch(page, -1) {
 		require.NoError(t, decode([]byte(row[1]+" = "+row[2]), documented.keys()))
 	}
+	forCRI := regexp.MustCompile("`(\"\\w+\")` under CRI").FindStringSubmatch(page)
+	require.NotNil(t, forCRI)
+	require.NoError(t, decode([]byte("limit = "+forCRI[1]), []key{{name: "limit", set: size(&documented.CRISpoolLimit)}}))
 	assert.Equal(t, Default(), documented)
 }

@@ -29,7 +29,13 @@ func (s *Settings) nodeKeys() []key {
 		{name: "ledger_dir", set: absolutePath(&s.LedgerDir)},
 		{name: "ledger_max_age", set: duration(&s.LedgerMaxAge)},
 		{name: "ledger_max_runs", set: count(&s.LedgerMaxRuns)},
-		{name: "spool_limit", set: size(&s.SpoolLimit)},
+		{name: "spool_limit", set: func(value any) error {
+			err := size(&s.SpoolLimit)(value)
+			s.CRISpoolLimit = s.SpoolLimit
+			return err
+		}},
+		{name: "spool_total_limit", set: size(&s.SpoolTotalLimit)},
+		{name: "spool_min_free", set: size(&s.SpoolMinFree)},
 	}
 }
 

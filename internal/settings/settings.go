@@ -6,6 +6,7 @@
 package settings
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -34,7 +35,12 @@ type Settings struct {
 	LedgerMaxAge  time.Duration
 	LedgerMaxRuns int
 	// SpoolLimit is how many unread bytes are kept for one output stream.
-	SpoolLimit int64
+	// CRISpoolLimit is the same for a stream that CRI reads. Only their defaults differ.
+	SpoolLimit, CRISpoolLimit int64
+	// SpoolTotalLimit is how many are kept for all streams together.
+	SpoolTotalLimit int64
+	// SpoolMinFree is the free space that spools leave. Zero leaves the choice to MinFree.
+	SpoolMinFree int64
 }
 
 // Runtime says how to run the OCI runtime. The fields mean what they mean in
@@ -62,8 +68,14 @@ func Default() Settings {
 		LedgerMaxAge:  30 * day,
 		LedgerMaxRuns: 50_000,
 		SpoolLimit:    64 << 20,
+		// A backlog lands in a pod's log at once, and the kubelet evicts a pod whose logs exceed its storage limit.
+		CRISpoolLimit:   4 << 20,
+		SpoolTotalLimit: 1 << 30,
 	}
 }
+
+// MinFree returns the free space that spools leave on a file system of this size.
+func (s Settings) MinFree(size int64) int64 { return cmp.Or(s.SpoolMinFree, min(size/4, 1<<30)) }
 
 // Load reads the settings file at path. An empty path means DefaultPath, which
 // alone may be absent.

@@ -46,6 +46,8 @@ CriuWorkPath = "/criu/work"
 ledger_max_age = "7d"
 ledger_max_runs = 1_000
 spool_limit = "1GiB"
+spool_total_limit = "2GiB"
+spool_min_free = "3GiB"
 `
 )
 
@@ -68,6 +70,7 @@ func mapKeys(document string, f func(string) string) string {
 
 func TestLoadSpellings(t *testing.T) {
 	want := Settings{Runtime: everyOption(), LedgerDir: "/var/ledger", LedgerMaxAge: 168 * time.Hour, LedgerMaxRuns: 1000, SpoolLimit: 1 << 30}
+	want.CRISpoolLimit, want.SpoolTotalLimit, want.SpoolMinFree = 1<<30, 2<<30, 3<<30
 	for name, content := range map[string]string{
 		"ours":             ourSpelling + nodeWide,
 		"runc's":           runcSpelling + nodeWide,
@@ -86,7 +89,7 @@ func TestLoadSpellings(t *testing.T) {
 }
 
 func TestLoadDefaults(t *testing.T) {
-	want := Settings{LedgerMaxAge: 720 * time.Hour, LedgerMaxRuns: 50000, SpoolLimit: 67108864}
+	want := Settings{LedgerMaxAge: 720 * time.Hour, LedgerMaxRuns: 50000, SpoolLimit: 67108864, CRISpoolLimit: 4194304, SpoolTotalLimit: 1073741824}
 	for _, path := range []string{write(t, ""), write(t, "\ufeff# nothing\r\n"), os.DevNull, filepath.Join(t.TempDir(), "absent")} {
 		got, err := loadIfPresent(path)
 		require.NoError(t, err)

@@ -16,6 +16,8 @@ const (
 	// DeleteReply is kept back from a Delete's deadline, so that the caller hears
 	// the outcome. CRI allows 10 s, and says 255 for a task that vanished unheard.
 	DeleteReply = 500 * time.Millisecond
+	// BundleCheck is the pause between looks at a deleted task's bundle, in case inotify cannot tell of its removal.
+	BundleCheck = 5 * time.Second
 	// Settling is how long a read waits for an exit that is being recorded. It
 	// fits into the 2 s that containerd gives State.
 	Settling = 500 * time.Millisecond

@@ -49,6 +49,13 @@ func plan(op *Op, result *Result) error {
 	t.RuntimeFixed, t.IoUID, t.IoGID = strings.Contains(options.BinaryName, "/"), options.IoUID, options.IoGID
 	t.Name, t.SharesPids, t.CgroupsPath, t.SpecTime = spec.Name(), spec.SharesPids(), spec.Linux.CgroupsPath, SpecTime(t.Bundle)
 	t.SpoolLimit, t.LedgerDir = node.SpoolLimit, cmp.Or(node.LedgerDir, ledgerstore.DefaultDir(t.Bundle.ContainerdRoot()))
+	if t.Init.Stdio.ReadByCRI() {
+		t.SpoolLimit = node.CRISpoolLimit
+	}
+	removeStaleSpools(t.Bundle.ContainerdRoot())
+	var spoolDisk unix.Statfs_t
+	_ = unix.Statfs(t.Bundle.Work(), &spoolDisk) // if this fails, so does spooling
+	t.SpoolTotal, t.SpoolMinFree = node.SpoolTotalLimit, node.MinFree(int64(spoolDisk.Blocks)*spoolDisk.Frsize)
 	t.BootID, err = ledgerstore.BootID()
 	result.Task = t
 	return err
@@ -60,6 +67,11 @@ func inspect(op *Op, result *Result) error {
 	if _, err := os.Stat(op.Task.Bundle.Private(manifestName)); os.IsNotExist(err) && !result.Disowned {
 		return WriteManifest(op.Task.Bundle, &op.Task)
 	}
+	return nil
+}
+
+func checkBundle(op *Op, result *Result) error {
+	result.Disowned = Disowned(&op.Task)
 	return nil
 }
 

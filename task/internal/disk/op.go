@@ -29,8 +29,9 @@ type Verb string
 // The verbs. Each comment names the fields of Op that the verb takes besides Task,
 // and after "gives" the fields of Result that it sets.
 const (
-	Plan    Verb = "plan"    // complete a new task from its spec and the settings: Data has the runtime options; gives Task
-	Inspect Verb = "inspect" // look before running the runtime: gives Runtime, WorkDir and Disowned
+	Plan        Verb = "plan"         // complete a new task from its spec and the settings: Data has the runtime options; gives Task
+	Inspect     Verb = "inspect"      // look before running the runtime: gives Runtime, WorkDir and Disowned
+	CheckBundle Verb = "bundle.check" // find out whether containerd still has the bundle. Sets Disowned
 
 	SaveManifest Verb = "manifest"
 	WriteFile    Verb = "file.write"  // write Data to Paths[0]
@@ -115,6 +116,7 @@ var verbs = map[Verb]struct {
 }{
 	Plan:         {inPrograms, false, plan},
 	Inspect:      {inPrograms, false, inspect},
+	CheckBundle:  {inPrograms, false, checkBundle},
 	ForceDelete:  {inPrograms, false, forceDelete},
 	SaveManifest: {inBundle, true, saveManifest},
 	WriteFile:    {inBundle, true, writeFile},

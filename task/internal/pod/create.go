@@ -49,7 +49,9 @@ func (r *request) beginCreate(m *api.CreateTaskRequest) (*task, error) {
 	if init := r.hasBegun(); init != nil {
 		return init.task, nil
 	}
-	if t := r.tasks[m.GetID()]; t != nil {
+	if t := r.tasks[m.GetID()]; t != nil && t.isTombstone() {
+		r.remove("forgotten", t.init, nil)
+	} else if t != nil {
 		if r.forgetIfDisowned(t); r.tasks[m.GetID()] != nil {
 			return nil, fmt.Errorf("task %s: %w", m.GetID(), errdefs.ErrAlreadyExists)
 		}

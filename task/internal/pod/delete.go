@@ -42,13 +42,15 @@ func (r *request) delete(*api.DeleteRequest) (proto.Message, error) {
 			return nil, err
 		}
 	}
-	if pr.isInit() {
+	switch {
+	case pr.isInit() && t.isTombstone():
+	case pr.isInit():
 		r.releaseRecord(t)
 		// containerd runs the shim's delete command next, which then has nothing to do but report this.
 		if _, err := r.doDisk(&t.Task, disk.Op{Verb: disk.SaveManifest}, disk.UntilStalled); err != nil {
 			t.log.WithError(err).Debug("the delete command will clean up again")
 		}
-	} else {
+	default:
 		if pr.SpecFile != "" {
 			r.removeFiles(t, pr.SpecFile)
 		}
@@ -64,7 +66,7 @@ func (r *request) delete(*api.DeleteRequest) (proto.Message, error) {
 		// containerd's clients expect 0 for an exec that was never started. A waiter gets 255, so as not to see a success.
 		deleted.Exit = &state.Ending{Code: new(uint32), At: r.now().UTC()}
 	}
-	r.remove("removed", pr, r.answer(taskapi.Delete(&deleted), nil))
+	r.finishDelete(pr, r.answer(taskapi.Delete(&deleted), nil))
 	return nil, nil
 }
 
@@ -94,9 +96,9 @@ func (r *request) claimForDelete() (*process, error) {
 			return nil, fmt.Errorf("an earlier request is still changing the process: %w", r.err())
 		}
 	}
-	pr, err := r.find(r.address)
-	if err != nil {
-		return nil, err
+	pr, err := r.findEvenDeleted()
+	if err != nil || pr.Status == state.Deleted {
+		return pr, err
 	}
 	if pr.exited() && !r.awaitEnd(forever, pr) {
 		return nil, fmt.Errorf("the exit is still being recorded: %w", r.err())
@@ -197,7 +199,7 @@ func (r *request) markDeleted(t *task) error {
 	t.Init.Call, t.Init.Exit = r.call, cmp.Or(t.Init.Exit, state.Unknown(r.now()))
 	r.answerWaiters(t.init)
 	reply := taskapi.Delete(&t.Init)
-	r.commit("deleted", t, save(t.init), t.reportRecoveredOOM(), publish(&events.TaskDelete{
+	r.commit("deleted", t, save(t.init), keepLoadable(t), t.reportRecoveredOOM(), publish(&events.TaskDelete{
 		ContainerID: t.ID, Pid: reply.GetPid(), ExitStatus: reply.GetExitStatus(), ExitedAt: reply.GetExitedAt(),
 	}))
 	return nil
@@ -213,10 +215,7 @@ func (p *Pod) remove(name string, pr *process, also part) {
 		return
 	}
 	if pr.isInit() {
-		for _, exec := range t.sortedExecs() {
-			p.cancelChanges(exec.address())
-			p.remove("exec-discarded", exec, nil)
-		}
+		p.discardExecs(t)
 		delete(p.tasks, t.ID)
 		t.cleanUp()
 	} else {
@@ -230,6 +229,13 @@ func (p *Pod) remove(name string, pr *process, also part) {
 	pr.must(state.Discard)
 	p.answerWaiters(pr)
 	p.commit(name, t, erase(pr), also)
+}
+
+func (p *Pod) discardExecs(t *task) {
+	for _, exec := range t.sortedExecs() {
+		p.cancelChanges(exec.address())
+		p.remove("exec-discarded", exec, nil)
+	}
 }
 
 // forgetIfDisowned drops a stopped task that containerd will never delete,

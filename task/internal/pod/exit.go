@@ -41,6 +41,7 @@ func (j *job) settle(pr *process, report *wire.Exited) {
 
 	name, ending := "exited", state.Observed(report)
 	var oom part
+	withhold := false
 	switch {
 	case j.condemned():
 		name = "exited-unrecorded"
@@ -48,6 +49,7 @@ func (j *job) settle(pr *process, report *wire.Exited) {
 		j.endTheRest(t, wasFrozen)
 		j.askKernel(t, func(k Kernel, t *state.Task) { k.Account(t, ending, report.Samples) })
 		ending = j.recordExit(t, ending)
+		withhold = j.mustWithhold(t)
 		oom = t.reportOOM(t.OOM.Before+ending.OOMKills, ending.At)
 	case ending.ExitStatus() != 0:
 		j.checkOOM(t)
@@ -55,7 +57,7 @@ func (j *job) settle(pr *process, report *wire.Exited) {
 	if pr.Apply(state.Succeed) != nil {
 		return // an exec whose task was deleted meanwhile
 	}
-	pr.Exit = ending
+	pr.Exit, pr.Withheld = ending, withhold
 	pr.signalChange()
 	// Clients wait for the end of init's output before they delete it, so a
 	// descriptor that leaked must not put that off. An exec's children may write
@@ -113,6 +115,9 @@ func (j *job) endTheRest(t *task, wasFrozen bool) {
 // afterExit writes a stopped task's exit until the ledger has it, and drops the task if containerd has.
 func (p *Pod) afterExit(t *task, replayed bool) {
 	p.background("check of the bundle", &t.Task, replayed, func(j *job) { j.forgetIfDisowned(t) })
+	if t.Init.Withheld {
+		p.discloseOnceRead(t, replayed)
+	}
 	if !t.Recorded {
 		p.insistOnExit(t, replayed)
 	}
@@ -120,7 +125,7 @@ func (p *Pod) afterExit(t *task, replayed bool) {
 
 // answerWaiters answers the Wait requests of a process that has an exit to give.
 func (p *Pod) answerWaiters(pr *process) {
-	if pr.Exit == nil || pr.Status == state.Flushing {
+	if pr.Exit == nil || pr.Status == state.Flushing || pr.Withheld {
 		return
 	}
 	for _, r := range pr.waiters {

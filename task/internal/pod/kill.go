@@ -44,7 +44,8 @@ func (r *request) kill(m *api.KillRequest) (proto.Message, error) {
 		r.cancelChanges(r.address) // the caller will not wait for the hooks of a container that has ended
 	}
 	// Callers take this answer to mean that they can delete the process now.
-	if !r.awaitEnd(timeouts.CleanUp, pr) || !all {
+	ended := r.awaitEnd(timeouts.CleanUp, pr)
+	if r.disclose(pr); !ended || !all {
 		return nil, taskapi.ErrFinished
 	}
 	// containerd's client opens FIFOs in the background, and a Delete WithProcessKill

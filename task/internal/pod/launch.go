@@ -96,6 +96,12 @@ func planStdio(t *state.Task, pr *state.Process) (plan wire.Stdio, preparation d
 		return t.Bundle.Join(name)
 	}
 	plan = wire.Stdio{Stdin: fifoPath(pr.Stdio.Stdin), UID: t.IoUID, GID: t.IoGID, SpoolLimit: t.SpoolLimit}
+	if t.SpoolTotal > 0 { // a task from an earlier version has none
+		plan.SpoolLockFile, plan.SpoolTotal, plan.SpoolMinFree = t.LockFile, t.SpoolTotal, t.SpoolMinFree
+	}
+	if pr.ExecID != "" && pr.Stdio.ReadByCRI() {
+		plan.SpoolLimit = 0 // CRI never attaches to an exec again
+	}
 	if pr.Stdio.Terminal {
 		plan.ConsoleSocket = t.ConsoleSocket(pr.Name)
 	}

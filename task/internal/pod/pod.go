@@ -191,8 +191,9 @@ func (p *Pod) Handle(frame wire.Frame) {
 func (p *Pod) Stop() (tasks, unreleased []*state.Task) {
 	p.loop.Stop(func() {
 		for _, t := range p.tasks {
-			t.cleanUp()
-			tasks = append(tasks, &t.Task)
+			if t.cleanUp(); !t.isTombstone() {
+				tasks = append(tasks, &t.Task)
+			}
 		}
 		unreleased = slices.Collect(maps.Values(p.unreleased))
 	})

@@ -32,7 +32,7 @@ func (p *Pod) connectReply(pid uint32) *api.ConnectResponse {
 }
 
 func (r *request) probe(*api.PidsRequest) (proto.Message, error) {
-	init, err := r.find(r.address)
+	init, err := r.findEvenDeleted()
 	if err != nil {
 		return nil, err
 	}
@@ -40,10 +40,10 @@ func (r *request) probe(*api.PidsRequest) (proto.Message, error) {
 }
 
 func (r *request) state(*api.StateRequest) (proto.Message, error) {
-	pr, err := r.find(r.address)
-	if err == nil && pr.exited() {
+	pr, err := r.findEvenDeleted()
+	if err == nil && pr.exited() && !pr.ended() {
 		r.awaitEnd(timeouts.Settling, pr) // so as not to call a dead process running
-		pr, err = r.find(r.address)
+		pr, err = r.findEvenDeleted()
 	}
 	if err != nil {
 		return nil, err
@@ -53,7 +53,7 @@ func (r *request) state(*api.StateRequest) (proto.Message, error) {
 
 // wait leaves the request with the process, whose exit or removal answers it.
 func (r *request) wait(*api.WaitRequest) (proto.Message, error) {
-	pr, err := r.find(r.address)
+	pr, err := r.findEvenDeleted()
 	// Execs outlast the commit that deletes their task, and their waiters may be replayed in between.
 	if t := r.tasks[r.address.ID]; err != nil && t != nil && t.execs[r.address.ExecID] != nil {
 		pr, err = t.execs[r.address.ExecID], nil
@@ -159,6 +159,9 @@ func (j *job) describe(report func(*control.Keeper)) {
 	}
 	for _, id := range slices.Sorted(maps.Keys(j.tasks)) {
 		t := j.tasks[id]
+		if t.isTombstone() {
+			continue
+		}
 		status, _ := t.Init.Status.MarshalText()
 		keeper.Tasks = append(keeper.Tasks, control.Task{ID: id, RunID: t.RunID, Pid: t.Init.Pid, Status: string(status), Execs: len(t.execs)})
 	}

@@ -131,6 +131,8 @@ func (p *Pod) load(key string, value []byte, events *[]outbox.Event) (err error)
 // takeUp resumes what an earlier server did for a task outside any request.
 func (p *Pod) takeUp(t *task) {
 	switch {
+	case t.isTombstone():
+		p.forgetWithBundle(t, true)
 	case !t.Init.Status.Visible():
 	case t.IsRecovered():
 		p.tendRecovered(t, true)

@@ -32,6 +32,8 @@ type hearsay struct {
 	// settledBy is the pod that told of the exit, and flushed says that the readers have had their time since.
 	settledBy *link
 	flushed   bool
+	// backlogged says that the keeper has told of much output for CRI to read, and caughtUp that CRI has read it.
+	backlogged, caughtUp bool
 }
 
 // excuses are the faults that a guarantee makes an exception for.
@@ -64,10 +66,20 @@ func (w *world) exitCondemned(p *process) bool {
 
 func (p *process) mayBeDeleted() bool { return p.deleteAsked || p.run.init.deleteAsked }
 
+// checkDisclosure is for a State or Wait that tells of an exit, which must not overtake a backlog for CRI.
+func (w *world) checkDisclosure(c *call) {
+	p, r := c.subject, c.subject.run
+	released := p.caughtUp || r.asked["Kill"] > 0 || p.deleteAsked
+	if p.backlogged && !released && !w.exitCondemned(p) && !w.crashLog.condemned("withheld exit of run "+r.runID) {
+		w.failf("%v tells of an exit before CRI has caught up", c)
+	}
+}
+
 func (w *world) noteRequest(c *call, m proto.Message) {
 	p := c.subject
 	w.tally.requests++
 	p.run.asked[c.Method]++
+	c.askedAfterCreate = p.createTold
 	c.mustFind = p.createTold && !p.mayBeDeleted()
 	switch m := m.(type) {
 	case *api.DeleteRequest:
@@ -289,6 +301,7 @@ func (w *world) checkAnswer(c *call, response []byte, stored bool) {
 		}
 	case "Wait":
 		reply := decode[api.WaitResponse](w, answer.GetPayload())
+		w.checkDisclosure(c)
 		w.checkExit(p, "Wait", reply.GetExitStatus(), reply.GetExitedAt().AsTime())
 		if p.output && p.exitTold && !p.flushed && p.settledBy == w.keeper.link && !p.mayBeDeleted() {
 			w.failf("%v is answered before the readers have had their time", c)
@@ -299,8 +312,9 @@ func (w *world) checkAnswer(c *call, response []byte, stored bool) {
 		done = !p.isInit() || p.deleteTold
 	case "State":
 		if reply := decode[api.StateResponse](w, answer.GetPayload()); reply.GetStatus() == tasktypes.Status_STOPPED {
+			w.checkDisclosure(c)
 			w.checkExit(p, "State", reply.GetExitStatus(), reply.GetExitedAt().AsTime())
-		} else if p.exitTold && (!stored || p.dead && w.keeper.processes[p.name] != nil) {
+		} else if p.exitTold && !p.backlogged && (!stored || p.dead && w.keeper.processes[p.name] != nil) {
 			w.failf("State says that %v is %v after its exit", p, reply.GetStatus())
 		}
 	}
@@ -315,6 +329,11 @@ func (w *world) checkRefusal(c *call, message string) {
 		if w.tally.blamed++; !c.poisoned && !w.crashLog.unlucky(fmt.Sprintf("request %d (%s)", c.ID, c.Method)) {
 			w.failf("%v is blamed for crashes that it did not cause", c)
 		}
+	}
+	// containerd has the bundle for as long as it asks.
+	if slices.Contains([]string{wire.MethodProbe, "State", "Wait", "Delete"}, c.Method) && c.code == codes.NotFound &&
+		p.isInit() && c.askedAfterCreate && !w.crashLog.condemned("tombstone of run "+p.run.runID) {
+		w.failf("%v does not find a task whose bundle is there", c)
 	}
 	switch c.Method {
 	case "Wait": // containerd would take the failure for an exit

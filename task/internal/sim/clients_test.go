@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	bundles = "/bundles/"
+	bundles = "/io.containerd.runtime.v2.task/sim/"
+	criFIFO = "/io.containerd.grpc.v1.cri/containers/fifo"
 	// poke is a signal that processes count and survive.
 	poke = unix.SIGUSR1
 )
@@ -100,7 +101,7 @@ func (w *world) newProcess(r *run, execID string) *process {
 
 func (p *process) stdout() string {
 	if p.output {
-		return []string{"/fifo", "file:///log", "binary:///logger"}[p.code%3]
+		return []string{"/fifo", "file:///log", "binary:///logger", criFIFO}[p.code%4]
 	}
 	return ""
 }
@@ -185,10 +186,21 @@ func (w *world) lifecycle(r *run) {
 		}
 		r.ending = true
 		w.end(init, exited)
+		// The reply to Delete may have been lost.
+		for w.chance(0.3) {
+			w.dawdle()
+			w.request(init, wire.MethodProbe, &api.PidsRequest{ID: r.id})
+			w.state(init)
+			w.watch(init)
+			w.delete(init)
+		}
 	}
 	w.await(r, 0, func() bool { return r.pending+r.activities == 0 })
 	w.checkBundle(r)
 	r.bundleGone, r.mounts = true, 0
+	if r.notifyBundle != nil && w.chance(0.9) {
+		r.notifyBundle()
+	}
 }
 
 // end waits a while for an exit, or brings it about, and then deletes the process.

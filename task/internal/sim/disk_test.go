@@ -106,7 +106,7 @@ func (w *world) perform(r *run, op *disk.Op, result *disk.Result) error {
 	case disk.Plan:
 		t.Runtime.Path, t.Runtime.Native, t.SharesPids = "/runc", r.native, r.sharesPids
 		result.Task = t
-	case disk.Inspect:
+	case disk.Inspect, disk.CheckBundle:
 		result.Disowned = r.bundleGone
 	case disk.WriteFile:
 		r.files[op.Paths[0]] = true

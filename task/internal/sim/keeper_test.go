@@ -34,12 +34,13 @@ type child struct {
 // call is a client's request.
 type call struct {
 	wire.Call
-	subject  *process
-	deadline time.Duration // since the epoch; zero for none
-	sent     bool          // to any server
-	steps    []*step
-	poisoned bool
-	signal   unix.Signal // of a Kill
+	askedAfterCreate bool
+	subject          *process
+	deadline         time.Duration // since the epoch; zero for none
+	sent             bool          // to any server
+	steps            []*step
+	poisoned         bool
+	signal           unix.Signal // of a Kill
 	// mustFind says that the process existed, and that nobody had asked for its deletion.
 	mustFind bool
 	// incidental says that the task's own client goes on to delete it without waiting for this call.
@@ -206,6 +207,20 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 		if p := k.processes[m.Process]; p != nil {
 			w.after(min(w.delay(time.Millisecond, slowReader), m.Limit), func() {
 				p.flushed = true
+				reply(wire.Result{})
+			})
+			return
+		}
+	case *wire.CountUnread:
+		if p := k.processes[m.Process]; p != nil && p.code%8 == 3 && !p.caughtUp {
+			p.backlogged = true
+			reply(wire.Result{Unread: 1 << 20})
+			return
+		}
+	case *wire.AwaitOutput:
+		if p := k.processes[m.Process]; p != nil {
+			w.after(w.between(time.Millisecond, 10*time.Second), func() {
+				p.caughtUp = true
 				reply(wire.Result{})
 			})
 			return

@@ -28,11 +28,12 @@ type run struct {
 	oomKills  uint64
 	notifyOOM func()
 
-	mounts     int
-	files      map[string]bool
-	bundleGone bool
-	record     *ledger.Record
-	held       bool
+	mounts       int
+	files        map[string]bool
+	bundleGone   bool
+	notifyBundle func()
+	record       *ledger.Record
+	held         bool
 
 	// asked counts requests by method, succeeded their successes, and ran the runtime's commands by verb.
 	asked, succeeded, ran map[string]int

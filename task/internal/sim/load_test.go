@@ -22,6 +22,7 @@ func withRunningTask(t *testing.T, client func(*world, *run)) {
 			client(w, r)
 			w.await(r, 0, func() bool { return r.activities == 0 })
 			w.end(r.init, w.watch(r.init))
+			r.bundleGone = true
 		})
 	})
 	require.Empty(t, w.failure)

@@ -3,11 +3,13 @@ package sim
 import (
 	"fmt"
 	"io"
+	"path"
 	"strings"
 	"time"
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/proc"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
@@ -51,6 +53,10 @@ func (w *world) accept() *link {
 		Keeper: l, Disk: l, Events: l, Crashes: l, Kernel: kernel{l}, Clock: l,
 		Log:   logrus.NewEntry(&logrus.Logger{Out: io.Discard, Formatter: l, Level: logrus.ErrorLevel}),
 		Track: func(*state.Task, disk.Env) func() { return func() {} },
+		WatchBundle: func(dir bundle.Dir, notify func()) (func(), error) {
+			w.current[path.Base(string(dir))].notifyBundle = notify
+			return func() {}, nil
+		},
 	}, proc.Identity{Pid: 1}, &wire.Hello{Protocol: wire.Version, Namespace: "sim", Socket: "/keeper"})
 	return l
 }

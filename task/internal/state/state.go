@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
@@ -47,6 +48,9 @@ type Task struct {
 	LedgerDir   string      `json:"ledger_dir"`
 	SharesPids  bool        `json:"shares_pids,omitempty"`
 	CgroupsPath string      `json:"cgroups_path,omitempty"`
+	// SpoolTotal and SpoolMinFree are the limits that all spools of the node share.
+	SpoolTotal   int64 `json:"spool_total,omitempty"`
+	SpoolMinFree int64 `json:"spool_min_free,omitempty"`
 	// RuntimeFixed says that the runtime was named by its path, and is not to be looked for elsewhere.
 	RuntimeFixed bool `json:"runtime_fixed,omitempty"`
 	// Checkpoint, if set, is restored at Start.
@@ -109,6 +113,8 @@ type Process struct {
 	Pid         uint32    `json:"pid,omitempty"`
 	StartedAt   time.Time `json:"started_at,omitzero"`
 	Exit        *Ending   `json:"exit,omitempty"`
+	// Withheld says that State and Wait do not tell of the exit yet, because CRI is catching up with the output.
+	Withheld bool `json:"withheld,omitempty"`
 }
 
 // Stdio is a process's streams as the client named them.
@@ -117,6 +123,11 @@ type Stdio struct {
 	Stdout   string `json:"stdout,omitempty"`
 	Stderr   string `json:"stderr,omitempty"`
 	Terminal bool   `json:"terminal,omitempty"`
+}
+
+// ReadByCRI reports whether the streams are FIFOs in the state directory of containerd's CRI plugin.
+func (s Stdio) ReadByCRI() bool {
+	return filepath.IsAbs(s.Stdout) && strings.Contains(s.Stdout, "/io.containerd.grpc.v1.cri/containers/")
 }
 
 // Ending is how a process ended. It never changes once a client may have seen it.
@@ -142,6 +153,7 @@ func (e *Ending) ExitStatus() uint32 {
 // Apply moves the process through the state machine.
 func (p *Process) Apply(e Event) (err error) {
 	p.Status, err = p.Status.After(e)
+	p.Withheld = p.Withheld && p.Status != Deleted
 	return err
 }
 
