@@ -6,11 +6,18 @@ KUBERNETES_PREFIX := .tools/kubernetes
 KUBERNETES_DIR ?= $(KUBERNETES_PREFIX)/bin
 
 LINT_TAGS += kubernetes
-.PHONY: test-kubernetes kubernetes-programs
+.PHONY: test-kubernetes test-vm-kubelet kubernetes-programs
 
 test-kubernetes: need-root build harness kubernetes-programs
 	$(COMPAT_ENV) SANDBOX_TEST_KUBERNETES_DIR=$(abspath $(KUBERNETES_DIR)) \
 		CGO_ENABLED=0 $(GO) test -tags kubernetes -count=1 -parallel 4 -timeout 2h $(TESTFLAGS) ./integration/kubernetes
+
+# The outage cases in the guest of mk/vm.mk, with cgroup v2 and the systemd driver.
+test-vm-kubelet: need-root need-qemu vm-guest vm-payload kubernetes-programs
+	install $(KUBERNETES_DIR)/kubelet $(VM_PAYLOAD)/bin/
+	install $(TOOLS)/runc-seccomp $(VM_PAYLOAD)/bin/runc
+	$(vm_disk)
+	$(vm_test) -tags vm,kubernetes -timeout 1h -run Kubelet ./integration/vm
 
 kubernetes-programs: $(KUBERNETES_DIR)/kubelet $(TOOLS)/runc-seccomp
 
