@@ -22,7 +22,7 @@ const maxCheckpointOptions = 256 << 10
 func (r *request) checkpoint(m *api.CheckpointTaskRequest) (proto.Message, error) {
 	t, err := r.taskThatAllows(state.Checkpoint)
 	// An earlier run of this request may be what stopped the container.
-	if t == nil || err != nil && !(r.replayed && t.init.exited()) {
+	if t == nil || err != nil && (!r.replayed || !t.init.exited()) {
 		return nil, err
 	}
 	if size := len(m.GetOptions().GetValue()); size > maxCheckpointOptions {

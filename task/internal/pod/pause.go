@@ -45,7 +45,7 @@ func (r *request) pause(*api.PauseRequest) (proto.Message, error) {
 func (r *request) resume(*api.ResumeRequest) (proto.Message, error) {
 	t, err := r.taskThatAllows(state.Resume)
 	// An earlier run of this request may be what let the container exit.
-	if t == nil || err != nil && !(r.replayed && t.Init.Status == state.Settling) {
+	if t == nil || err != nil && (!r.replayed || t.Init.Status != state.Settling) {
 		return nil, err
 	}
 	// A Resume that was cut short may have thawed it.

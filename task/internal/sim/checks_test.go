@@ -287,7 +287,7 @@ func (w *world) checkAnswer(c *call, response []byte, stored bool) {
 	}
 	r.succeeded[c.Method]++
 	done := true
-	switch c.Method {
+	switch method := c.Method; method {
 	case "Create", "Exec":
 		done = p.createTold
 	case "Start":
