@@ -31,7 +31,7 @@ func timeUp(n *kubenode.CRI) {
 	n.Up()
 	n.T.Logf("CRI served after %v", time.Since(began).Round(time.Millisecond))
 	for line := range strings.Lines(n.Logs()) {
-		if strings.Contains(strings.ToLower(line), "failed to load") {
+		if strings.Contains(line, "Failed to load container status") {
 			n.T.Log(line)
 		}
 	}

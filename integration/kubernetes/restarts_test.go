@@ -39,7 +39,6 @@ func TestExitsAcrossManyRestarts(t *testing.T) {
 		begun    atomic.Int64
 		mu       sync.Mutex
 		outcomes = map[string]int{}
-		lost     []string
 	)
 	jobs, ctx := errgroup.WithContext(n.Ctx)
 	for range workers {
@@ -52,7 +51,7 @@ func TestExitsAcrossManyRestarts(t *testing.T) {
 				mu.Lock()
 				outcomes[fmt.Sprint(status.State, " ", status.ExitCode, " ", status.Reason)]++
 				if status.State != cri.ContainerState_CONTAINER_EXITED || status.ExitCode == 255 {
-					lost = append(lost, status.Id)
+					checkLoss(n, status.Id)
 				}
 				mu.Unlock()
 			}
@@ -67,22 +66,27 @@ func TestExitsAcrossManyRestarts(t *testing.T) {
 		time.Sleep(rand.N(200 * time.Millisecond))
 		n.Down(syscall.SIGTERM)
 		n.Up()
+		if restarts%10 == 9 {
+			mu.Lock()
+			t.Logf("after %d restarts: %v", restarts+1, outcomes)
+			mu.Unlock()
+		}
 	}
 	n.Must(jobs.Wait())
 	t.Logf("%d pods and %d restarts: %v", *podCount, restarts, outcomes)
+}
 
-	log := n.Logs()
-	for _, id := range lost {
-		var story []string
-		for line := range strings.Lines(log) {
-			if strings.Contains(line, id) {
-				story = append(story, line)
-				// A starting containerd says these of a bundle whose shim has no task, or has gone.
-				assert.NotRegexp(t, "cleaning leaked shim process|failed to load shim", line)
-			}
+// checkLoss logs containerd's account of a container whose exit CRI has lost, and fails if the shim is to blame.
+func checkLoss(n *kubenode.CRI, id string) {
+	var story strings.Builder
+	for line := range strings.Lines(n.Logs()) {
+		if strings.Contains(line, id) {
+			story.WriteString(line)
 		}
-		t.Logf("CRI has lost an exit:\n%s", strings.Join(story, ""))
 	}
+	n.T.Logf("CRI has lost an exit:\n%s", &story)
+	// A starting containerd says these of a bundle whose shim has no task, or has gone.
+	assert.NotRegexp(n.T, "cleaning leaked shim process|failed to load shim", story.String())
 }
 
 // runToEnd runs a pod whose container exits 0, removes it, and returns the container's last status.

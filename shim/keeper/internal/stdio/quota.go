@@ -38,7 +38,7 @@ func (q *quota) allow(dir string, offset int64) (int64, error) {
 	}
 	allowed := int64(maxMove)
 	if disk.Blocks > 0 { // a tmpfs without a size reports none
-		allowed = int64(disk.Bavail)*disk.Frsize - q.minFree
+		allowed = int64(disk.Bavail)*int64(disk.Frsize) - q.minFree //nolint:unconvert // 32 bits on some machines
 	}
 	if allowed > 0 && q.lockFile != "" {
 		if offset >= q.held() {
