@@ -1,7 +1,7 @@
-# The tests with nerdctl, crictl and older containerds. See docs/containerd.md.
+# The tests with nerdctl, crictl, Docker and older containerds. See docs/containerd.md.
 
 QUICK_BUILD = GO='$(GO)' tools/quick-build.sh
-COMPAT_TOOLS := $(addprefix $(TOOLS)/,runc-seccomp nerdctl crictl containerd-1.7 ctr-1.7 containerd-2.0)
+COMPAT_TOOLS := $(addprefix $(TOOLS)/,runc-seccomp nerdctl crictl containerd-1.7 ctr-1.7 containerd-2.0 dockerd-26 dockerd-29)
 OLD_CONTAINERD_TAGS := no_aufs,no_btrfs,no_devmapper,no_tracing,no_zfs
 
 COMPAT_ENV = SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin SANDBOX_TEST_OCI_RUNTIME=$(or $(SANDBOX_TEST_OCI_RUNTIME),runc-seccomp)
@@ -18,7 +18,7 @@ compat-binaries: build harness $(COMPAT_TOOLS)
 compat-packages: need-root
 	apt-get -qq update
 	DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
-		busybox-static containernetworking-plugins iproute2 iptables libseccomp-dev lsof pkg-config procps xfsprogs >/dev/null
+		busybox-static containernetworking-plugins debian-archive-keyring iproute2 iptables libseccomp-dev lsof mmdebstrap pkg-config procps xfsprogs >/dev/null
 
 # nerdctl and critest use seccomp profiles. The plain runc does without, so that make test needs no C library.
 $(TOOLS)/runc-seccomp: tools/runc/go.mod tools/runc/go.sum | need-go need-cc
@@ -40,3 +40,10 @@ $(TOOLS)/ctr-1.7: tools/containerd-1.7/go.mod tools/containerd-1.7/go.sum | need
 
 $(TOOLS)/containerd-2.0: tools/containerd-2.0/go.mod tools/containerd-2.0/go.sum | need-go
 	$(QUICK_BUILD) build tools/containerd-2.0 github.com/containerd/containerd/v2/cmd/containerd $(CURDIR)/$@ $(OLD_CONTAINERD_TAGS)
+
+# This brings the client too, which serves both daemons.
+$(TOOLS)/dockerd-26: tools/debian-docker.sh | need-root
+	$< $(@D)
+
+$(TOOLS)/dockerd-29: tools/docker/go.mod tools/docker/go.sum | need-go
+	$(QUICK_BUILD) build tools/docker github.com/moby/moby/v2/cmd/dockerd $(CURDIR)/$@ exclude_graphdriver_btrfs,exclude_graphdriver_zfs,no_btrfs,no_zfs

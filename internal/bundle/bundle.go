@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -61,6 +62,8 @@ type Spec struct {
 	Linux       struct {
 		CgroupsPath string                 `json:"cgroupsPath"`
 		Namespaces  []specs.LinuxNamespace `json:"namespaces"`
+		UIDMappings []specs.LinuxIDMapping `json:"uidMappings"`
+		GIDMappings []specs.LinuxIDMapping `json:"gidMappings"`
 	} `json:"linux"`
 }
 
@@ -90,6 +93,22 @@ func (s Spec) Group(id string) string {
 
 // Name returns the name that nerdctl gave the container, if any.
 func (s Spec) Name() string { return s.Annotations["nerdctl/name"] }
+
+// RootOnHost returns the IDs that the container's root has outside its user namespace, or else 0.
+func (s Spec) RootOnHost() (uid, gid uint32) {
+	if !slices.ContainsFunc(s.Linux.Namespaces, func(ns specs.LinuxNamespace) bool { return ns.Type == specs.UserNamespace }) {
+		return 0, 0
+	}
+	root := func(mappings []specs.LinuxIDMapping) uint32 {
+		for _, m := range mappings {
+			if m.ContainerID == 0 && m.Size > 0 {
+				return m.HostID
+			}
+		}
+		return 0
+	}
+	return root(s.Linux.UIDMappings), root(s.Linux.GIDMappings)
+}
 
 // SharesPids reports whether the container's processes can outlive its init.
 func (s Spec) SharesPids() bool {

@@ -63,6 +63,12 @@ const (
 	// Subscribers is how long a backlog of events is held after containerd's
 	// return. containerd keeps no events, so one sent before its clients are back is lost.
 	Subscribers = 2 * time.Second
+	// DockerReconnect is how long after containerd's return an exit is repeated for dockerd.
+	// Docker 29 backs off for up to 72 s, with gRPC's jitter, and a repeat must follow that.
+	DockerReconnect = 90 * time.Second
+	// DockerRepeat is the pause between copies of an exit that dockerd has not collected.
+	// Docker 26 acts on every copy, so one that has heard must have called Delete by then.
+	DockerRepeat = 10 * time.Second
 	// The pause after containerd refuses a connection or an event grows between these.
 	EventRetryMin = 10 * time.Millisecond
 	EventRetryMax = 500 * time.Millisecond

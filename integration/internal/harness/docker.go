@@ -158,6 +158,7 @@ func (d *Docker) cleanUp() {
 	if d.T.Failed() {
 		return
 	}
+	d.Fixture = d.For(d.T) // a long test may have used up its time
 	if !d.ContainerdRunning() {
 		d.Up()
 	}

@@ -46,7 +46,9 @@ func plan(op *Op, result *Result) error {
 	if t.Runtime, err = runtime.Resolve(options, t.Namespace, spec.Linux.CgroupsPath, op.Env.Path); err != nil {
 		return err
 	}
-	t.RuntimeFixed, t.IoUID, t.IoGID = strings.Contains(options.BinaryName, "/"), options.IoUID, options.IoGID
+	// Docker names the owner only to a runtime with runc's name. In a user namespace, nobody could open pipes that are root's.
+	uid, gid := spec.RootOnHost()
+	t.RuntimeFixed, t.IoUID, t.IoGID = strings.Contains(options.BinaryName, "/"), cmp.Or(options.IoUID, uid), cmp.Or(options.IoGID, gid)
 	t.Name, t.SharesPids, t.CgroupsPath, t.SpecTime = spec.Name(), spec.SharesPids(), spec.Linux.CgroupsPath, SpecTime(t.Bundle)
 	t.SpoolLimit, t.LedgerDir = node.SpoolLimit, cmp.Or(node.LedgerDir, ledgerstore.DefaultDir(t.Bundle.ContainerdRoot()))
 	if t.Init.Stdio.ReadByCRI() {

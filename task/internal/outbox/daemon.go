@@ -32,7 +32,8 @@ type daemonLink struct {
 
 type connection struct {
 	*ttrpc.Client
-	since time.Time // when containerd came back, as far as is known
+	listening time.Time // when containerd made its socket
+	since     time.Time // when containerd came back, as far as is known
 }
 
 func newDaemonLink(ctx context.Context, address string) *daemonLink {
@@ -88,17 +89,18 @@ func (d *daemonLink) connection() *connection {
 		if current != nil {
 			return current
 		}
-		conn, since := d.dialAny()
+		conn, listening := d.dialAny()
 		if conn == nil {
 			sleep(d.ctx, pause, d.retry)
 			continue
 		}
+		since := listening
 		if pause > timeouts.EventRetryMin {
 			since = time.Now() // we have seen the outage end
 		}
 		stop := context.AfterFunc(d.ctx, func() { _ = conn.Close() })
 		d.mu.Lock()
-		d.current = &connection{ttrpc.NewClient(conn, ttrpc.WithOnClose(func() { stop() })), since}
+		d.current = &connection{ttrpc.NewClient(conn, ttrpc.WithOnClose(func() { stop() })), listening, since}
 		d.mu.Unlock()
 	}
 	return nil

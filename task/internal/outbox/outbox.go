@@ -3,12 +3,15 @@
 //
 // Each task has its own queue, with one event on its way at a time. So tasks take
 // turns on the connection, and an event that fails holds up only its own task.
+//
+// The exits of Docker's containers may be repeated or withheld: see DockerExit.
 package outbox
 
 import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	eventsapi "github.com/containerd/containerd/api/services/ttrpc/events/v1"
@@ -30,8 +33,12 @@ type Event struct {
 	Envelope *types.Envelope
 	// Occurred, if set, is when what it tells of happened, which may be long before its timestamp.
 	Occurred time.Time
-	// Delivered, if set, is called when containerd has the event.
+	// Delivered, if set, is called when containerd has the event, or it has been withheld.
 	Delivered func()
+	// Docker is set for an exit that dockerd must hear of.
+	Docker *DockerExit
+
+	repeated bool
 }
 
 type taskKey struct{ namespace, id string }
@@ -48,7 +55,9 @@ type queue struct {
 // Outbox holds the undelivered events for one containerd.
 type Outbox struct {
 	*daemonLink
-	ctx context.Context
+	ctx       context.Context
+	restored  func(stdout string) bool
+	reminding atomic.Int64 // the number of exits that dockerd has yet to collect
 
 	mu     sync.Mutex
 	queues map[taskKey]*queue
@@ -56,7 +65,7 @@ type Outbox struct {
 
 // New returns an outbox for containerd's ttrpc address. It delivers until ctx ends.
 func New(ctx context.Context, address string) *Outbox {
-	return &Outbox{daemonLink: newDaemonLink(ctx, address), ctx: ctx, queues: map[taskKey]*queue{}}
+	return &Outbox{daemonLink: newDaemonLink(ctx, address), ctx: ctx, restored: dockerdHasRestored, queues: map[taskKey]*queue{}}
 }
 
 // Add queues an event.
@@ -75,7 +84,7 @@ func (o *Outbox) Add(e Event) {
 		go o.drain(key, q, &e)
 	}
 	if queued := q.byKey[e.Key]; queued != nil && e.Key != "" {
-		queued.Delivered = e.Delivered
+		queued.Delivered, queued.Docker = e.Delivered, e.Docker
 		return
 	}
 	q.events, q.byKey[e.Key] = append(q.events, &e), &e
@@ -99,7 +108,7 @@ func (o *Outbox) Len() (n int) {
 	for _, q := range o.queues {
 		n += len(q.events)
 	}
-	return n
+	return n + int(o.reminding.Load())
 }
 
 // drain delivers a task's events, of which e is the first, until there are none.
@@ -109,6 +118,10 @@ func (o *Outbox) drain(key taskKey, q *queue, e *Event) {
 		delivered := e.Delivered
 		delete(q.byKey, e.Key)
 		o.mu.Unlock()
+		if e.Docker != nil && !e.repeated {
+			o.reminding.Add(1)
+			go o.remind(e)
+		}
 		if delivered != nil {
 			delivered()
 		}
@@ -134,6 +147,9 @@ func (o *Outbox) deliver(e *Event, expedited <-chan struct{}) bool {
 		}
 		if !e.Occurred.After(conn.since) {
 			sleep(o.ctx, min(time.Until(conn.since.Add(timeouts.Subscribers)), timeouts.Subscribers), expedited)
+		}
+		if o.withheld(e, conn) {
+			return true
 		}
 		err := o.forward(conn, e)
 		_, oversized := errors.AsType[*ttrpc.OversizedMessageErr](err)

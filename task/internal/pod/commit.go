@@ -138,15 +138,22 @@ func publishPast(event proto.Message, occurred time.Time) part {
 func (p *Pod) event(key, id string, envelope *types.Envelope, occurred time.Time) outbox.Event {
 	delivered := new(future[struct{}])
 	p.newestEvent[id] = delivered
-	return outbox.Event{Key: fmt.Sprint(p.keeper, key), TaskID: id, Envelope: envelope, Occurred: occurred, Delivered: func() {
+	e := outbox.Event{Key: fmt.Sprint(p.keeper, key), TaskID: id, Envelope: envelope, Occurred: occurred}
+	p.markForDocker(key, &e)
+	e.Delivered = func() {
 		p.loop.Do(func() {
-			p.send(&wire.Commit{Records: []wire.Record{{Key: key}}})
+			if e.Docker == nil {
+				p.eraseEvent(key)
+			}
 			if delivered.resolve(struct{}{}); p.newestEvent[id] == delivered {
 				delete(p.newestEvent, id)
 			}
 		})
-	}}
+	}
+	return e
 }
+
+func (p *Pod) eraseEvent(key string) { p.send(&wire.Commit{Records: []wire.Record{{Key: key}}}) }
 
 // answer adds the answer to the request.
 func (r *request) answer(reply proto.Message, err error) part {

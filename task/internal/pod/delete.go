@@ -28,6 +28,7 @@ func (r *request) delete(*api.DeleteRequest) (proto.Message, error) {
 	if err != nil {
 		return nil, err
 	}
+	r.collected(pr)
 	t := pr.task
 	if pr.isInit() && pr.Status != state.Deleted {
 		if err := r.destroy(t); err != nil {
@@ -222,6 +223,7 @@ func (p *Pod) remove(name string, pr *process, also part) {
 		delete(t.execs, pr.ExecID)
 	}
 	delete(p.launched, pr.Name)
+	p.endDockerExit(pr)
 	if pr.Exit == nil && pr.report != nil {
 		pr.Exit = state.Observed(pr.report)
 	}

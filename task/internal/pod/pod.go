@@ -134,6 +134,8 @@ type process struct {
 	// report is the keeper's report of the exit, once that has come.
 	report  *wire.Exited
 	waiters []*request
+	// dockerExit is set while the exit may have to be announced again.
+	dockerExit *dockerExit
 }
 
 // New returns the pod of a keeper that has said hello.
@@ -226,6 +228,7 @@ func (p *Pod) addTask(s *state.Task) *task {
 }
 
 func (t *task) cleanUp() {
+	t.withdrawDockerExits()
 	for _, cleanup := range t.cleanups {
 		cleanup()
 	}

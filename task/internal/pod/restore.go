@@ -70,7 +70,11 @@ func (p *Pod) collect(message wire.Message) {
 func (p *Pod) restore() {
 	b := p.backlog
 	var events []outbox.Event
-	for _, key := range slices.Sorted(maps.Keys(b.records)) {
+	// Events are restored last, since they may be about any process.
+	keys := slices.Sorted(maps.Keys(b.records))
+	isEvent := func(key string) bool { return strings.HasPrefix(key, eventPrefix+"/") }
+	eventKeys := slices.DeleteFunc(slices.Clone(keys), func(key string) bool { return !isEvent(key) })
+	for _, key := range append(slices.DeleteFunc(keys, isEvent), eventKeys...) {
 		if err := p.load(key, b.records[key], &events); err != nil {
 			p.ports.Log.WithError(err).Errorf("cannot restore the pod of keeper %d: record %s", p.keeper.Pid, key)
 			p.ports.Keeper.Close()
@@ -116,8 +120,9 @@ func (p *Pod) load(key string, value []byte, events *[]outbox.Event) (err error)
 	case parts[0] == eventPrefix && len(parts) == 3:
 		envelope := new(types.Envelope)
 		p.lastEvent, err = strconv.ParseUint(parts[1], 10, 64)
+		err = errors.Join(err, proto.Unmarshal(value, envelope))
 		*events = append(*events, p.event(key, parts[2], envelope, time.Time{}))
-		return errors.Join(err, proto.Unmarshal(value, envelope))
+		return err
 	case parts[0] == unreleasedPrefix:
 		s, err := state.Decode[state.Task](value)
 		if err == nil {

@@ -77,3 +77,8 @@ func Envelope(t *state.Task, event proto.Message, now time.Time) *types.Envelope
 		Timestamp: timestamppb.New(now), Namespace: t.Namespace, Topic: topics[proto.MessageName(event).Name()], Event: Any(event),
 	}
 }
+
+// Holds reports whether an envelope has an event of event's type, and if so fills that in.
+func Holds(envelope *types.Envelope, event proto.Message) bool {
+	return envelope.GetEvent().UnmarshalTo(event) == nil
+}
