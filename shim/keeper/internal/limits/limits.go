@@ -74,6 +74,9 @@ const (
 	// how long its output may then stand still. The runc shim waits as long in
 	// Delete before it closes the pipes.
 	Drain = 10 * time.Second
+	// IdleReader replaces Drain where the runc shim would not wait at all: for a reader
+	// whose FIFO holds all the rest, and for a logger. CRI gives Delete only 10 s.
+	IdleReader = 500 * time.Millisecond
 	// DrainSlack lets the last output move when Drain has ended the stream.
 	DrainSlack = 250 * time.Millisecond
 	// StreamRetry follows a full disk, or a lack of descriptors.

@@ -50,7 +50,7 @@ func (o *fifoOutput) run() {
 		case !o.spool.empty():
 			err = o.spool.drain(descriptor(o.fifo))
 		case o.relay.size > 0:
-			err = o.drainRelay(o.spliceToFIFO)
+			err = o.drainRelay(o.moveToFIFO)
 		case !o.sourceEnded:
 			err = o.fillRelay()
 		default:
@@ -102,8 +102,8 @@ func (o *fifoOutput) drainRelay(move func(pipe, limit int) (int, error)) error {
 	return err
 }
 
-func (o *fifoOutput) spliceToFIFO(pipe, limit int) (int, error) {
-	n, err := splice(pipe, descriptor(o.fifo), nil, limit)
+func (o *fifoOutput) moveToFIFO(_, _ int) (int, error) {
+	n, err := o.relay.moveTo(descriptor(o.fifo))
 	if errors.Is(err, unix.EAGAIN) {
 		err = errFull
 	}
@@ -123,7 +123,8 @@ func (o *fifoOutput) awaitRoom() error {
 }
 
 // awaitEmpty waits until a reader has all the output, so that closing the FIFO
-// tells it of the end and loses nothing.
+// tells it of the end and loses nothing. Once the process is released, an idle
+// reader is not waited for: the kernel keeps the rest for as long as it is attached.
 func (o *fifoOutput) awaitEmpty() error {
 	before, changed := 0, time.Now()
 	for interval := limits.MinEmptyCheck; ; interval = min(2*interval, limits.IdleEmptyCheck) {
@@ -140,7 +141,7 @@ func (o *fifoOutput) awaitEmpty() error {
 		case left != before:
 			before, changed = left, time.Now()
 			o.progress.note()
-		case time.Since(changed) > limits.Drain:
+		case time.Since(changed) > limits.IdleReader:
 			return errStalled
 		}
 		time.Sleep(min(interval, limits.MaxEmptyCheck))

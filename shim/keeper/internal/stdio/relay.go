@@ -10,6 +10,8 @@ const (
 	// A stream that has carried bulkAfter bytes gets larger pipes, which wake its ends less often.
 	bulkAfter    = 16 << 20
 	bulkPipeSize = 256 << 10
+	// atomicWrite is PIPE_BUF. A pipe takes all of a write up to this size, or none.
+	atomicWrite = 4096
 )
 
 // relay is a private pipe between a process's pipe and the FIFO or spool.
@@ -48,6 +50,31 @@ func (r *relay) drain(move func(pipe, limit int) (int, error)) error {
 	r.size -= n
 	r.closeIfUnused()
 	return err
+}
+
+// moveTo moves bytes to a FIFO, for drain.
+//
+// A splice takes one of the FIFO's 16 slots however little it moves, so 16 lines
+// would fill it. Small amounts are copied instead, and share a slot.
+func (r *relay) moveTo(fifo int) (n int, err error) {
+	if r.size > atomicWrite {
+		return splice(r.ends[0], fifo, nil, r.size)
+	}
+	buf := buffers.Get().(*buffer)
+	defer buffers.Put(buf)
+	for n < r.size && err == nil { // a read stops short if the process writes in packet mode
+		var more int
+		more, err = unix.Read(r.ends[0], buf[n:r.size])
+		n += max(more, 0)
+	}
+	if err == nil {
+		_, err = unix.Write(fifo, buf[:n])
+	}
+	if err != nil {
+		putBack, _ := unix.Write(r.ends[1], buf[:n])
+		n -= max(putBack, 0)
+	}
+	return n, err
 }
 
 func (r *relay) isBulk() bool { return r.carried >= bulkAfter }

@@ -277,8 +277,13 @@ func (s *Set) awaitDelivery(out output) {
 		_ = out.destination.Close()
 		return
 	}
+	stall := limits.Drain + limits.DrainSlack
+	if s.logger != nil {
+		// The logger gets SIGTERM next, and its streams go on while it finishes.
+		stall = limits.IdleReader
+	}
 	for {
-		left := limits.Drain + limits.DrainSlack - s.progress.age()
+		left := stall - s.progress.age()
 		if left <= 0 || !pause(left, out.delivered) {
 			return
 		}
