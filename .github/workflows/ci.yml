@@ -26,6 +26,7 @@ jobs:
           - {runner: ubuntu-24.04-arm, targets: test demo}
           - {runner: ubuntu-24.04, targets: test-released}
           - {runner: ubuntu-24.04, targets: compat-packages test-compat conformance}
+          - {runner: ubuntu-24.04, targets: compat-packages test-kubernetes TESTFLAGS=-short}
           - {runner: ubuntu-24.04, targets: install-test-packages test-install}
           - {runner: ubuntu-24.04, targets: vm-packages test-vm-short}
     steps:
@@ -39,6 +40,8 @@ jobs:
           # The tools ask for a later patch release of Go than the product does.
           go-version-file: tools/containerd/go.mod
           cache: false
+      - if: contains(matrix.targets, 'kubernetes')
+        uses: mamba-org/setup-micromamba@v2
       - run: sudo env "PATH=$PATH" make ${{ matrix.targets }}
 
   test-vm:
