@@ -31,8 +31,8 @@ func TestSpoolsShareTheNodesLimit(t *testing.T) {
 	steps := fmt.Sprintf("mark started count 0 %d mark done", lines)
 	requireFull := func() {
 		t.Helper()
-		f.Eventually("the spools fill", func() bool { return spoolFileBytes(f) >= limit })
-		assert.EqualValues(t, limit, spooled(f))
+		f.Eventually("the spools fill", func() bool { return spooled(f) >= limit })
+		assert.EqualValues(t, limit, spoolFileBytes(f))
 	}
 	f.Run(harness.Container{ID: "first", Steps: steps}, newFIFO(f, "first").asStdout())
 	requireFull()

@@ -52,11 +52,14 @@ func TestPodsAcrossAnOutage(t *testing.T) {
 	}
 	rotated := c.AwaitPhase("rotated", "Running")
 	c.Eventually("the log is rotated", func() bool { return len(logFiles(c, rotated)) > 1 })
+	// What containerd has read and not yet written would die with it.
+	awaitLog(c, rotated, harness.Numbered(0, rotatedLines))
 	c.AwaitPhase("graceful", "Running")
 	c.Must(c.Call(http.MethodDelete, kubenode.Pods+"/graceful", nil, nil))
 	c.AwaitMark("term")
 
 	c.Down(syscall.SIGKILL)
+	filesBefore := len(logFiles(c, rotated))
 	from := time.Now().Truncate(time.Second)
 	c.Must(c.Trigger("go"))
 	awaitNoWorkload(c.CRI, "succeeds", "fails", "init", "hog", "graceful")
@@ -98,7 +101,7 @@ func TestPodsAcrossAnOutage(t *testing.T) {
 		requireEnd(t, c.AwaitPhase("graceful", "Failed").Status.ContainerStatuses[0], 7, "Error")
 	})
 	run("log rotation", func(t *testing.T, c *kubenode.Cluster) {
-		c.Eventually("the log is rotated again", func() bool { return len(logFiles(c, rotated)) > 2 })
+		c.Eventually("the log is rotated again", func() bool { return len(logFiles(c, rotated)) > filesBefore })
 		c.Must(c.Trigger("later"))
 		awaitLog(c, rotated, harness.Numbered(0, 3*rotatedLines))
 	})
