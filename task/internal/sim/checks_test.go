@@ -197,6 +197,7 @@ func (w *world) checkCommit(l *link, m *wire.Commit) {
 			log := w.containerd.events[id]
 			log.committed = append(log.committed, envelope)
 			w.checkEvent(w.current[id], envelope.GetTopic(), envelope.GetEvent().GetValue())
+			log.noteDockerExit(w, w.current[id], envelope)
 		}
 	}
 	if m.Call == 0 {

@@ -101,7 +101,8 @@ func (w *world) newProcess(r *run, execID string) *process {
 
 func (p *process) stdout() string {
 	if p.output {
-		return []string{"/fifo", "file:///log", "binary:///logger", criFIFO}[p.code%4]
+		dockerFIFO := "/docker/containerd/" + p.run.id + "/fifo"
+		return []string{"/fifo", "file:///log", "binary:///logger", criFIFO, dockerFIFO}[p.code%5]
 	}
 	return ""
 }
