@@ -10,7 +10,10 @@ GO_BUILD = CGO_ENABLED=0 $(GO) build -buildvcs=false
 # The keeper comes first, so that a new shim never lacks it during an install.
 PROGRAMS := containerd-shim-sandbox-keeper containerd-shim-sandbox-v2 sandboxctl
 
-UNITS := sandbox-proxy.socket sandbox-proxy.service
+UNITS := sandbox-proxy.socket sandbox-proxy.service sandbox-recover.service containerd.service.d/sandbox-recover.conf
+# $(call install_units,PREFIX)
+install_units = set -e; for unit in $(UNITS); do install -D -m 644 packaging/systemd/$$unit '$(1)/lib/systemd/system/'$$unit; done
+reload_systemd = [ -n '$(DESTDIR)' ] || [ ! -d /run/systemd/system ] || [ "$$(id -u)" != 0 ] || systemctl daemon-reload
 
 TOOLS := .tools/bin
 TEST_BIN := bin/test
@@ -38,10 +41,12 @@ install: build
 		install -m 755 bin/$$program '$(DESTDIR)$(PREFIX)/bin/'.$$program.new; \
 		mv -f '$(DESTDIR)$(PREFIX)/bin/'.$$program.new '$(DESTDIR)$(PREFIX)/bin/'$$program; \
 	done
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' $(addprefix packaging/systemd/,$(UNITS))
+	$(call install_units,$(DESTDIR)$(PREFIX))
+	$(reload_systemd)
 
 uninstall:
 	rm -f $(addprefix '$(DESTDIR)$(PREFIX)/bin/',$(PROGRAMS)) $(addprefix '$(DESTDIR)$(PREFIX)/lib/systemd/system/',$(UNITS))
+	$(reload_systemd)
 
 test: need-root test-unit test-integration
 

@@ -75,7 +75,6 @@ func TestRecoverAfterAPowerCut(t *testing.T) {
 	require.Equal(t, 5, f.Recover())
 	require.Equal(t, 5, f.Recover())
 	require.Len(t, f.Keepers(), 1)
-	// Outside the node the boot is another, in which the run would be lost at another time.
 	lost := f.Record("running")
 	f.Eventually("the loss is written down", func() bool {
 		file, err := ledgerfile.Dir(f.LedgerDir()).Read(ledgerfile.Record(lost).Key())
@@ -123,6 +122,22 @@ func TestRecoverAfterAShutdown(t *testing.T) {
 	f.Up()
 	requireRecovered(f, "service", 7)
 	requireRecovered(f, "job", 0)
+}
+
+// So it is when containerd runs in a container, and that is restarted.
+func TestRecoverAfterARestartThatKeepsTheBootID(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	f.Must(f.Reboot())
+	bootID, err := os.ReadFile(filepath.Join(f.Dir, "boot_id"))
+	f.Must(err)
+	f.Up()
+	f.Wait(f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil))
+	f.Run(harness.Container{ID: "running", Steps: "pause"}, nil)
+	f.Must(f.Reboot())
+	f.Must(os.WriteFile(filepath.Join(f.Dir, "boot_id"), bootID, 0o644))
+	require.Equal(t, 1, f.Recover())
+	f.Up()
+	requireRecovered(f, "job", 42)
 }
 
 func TestRecoverAfterAKeeperIsKilled(t *testing.T) {

@@ -44,7 +44,7 @@ vm-payload: build harness
 	install -D -t $(VM_PAYLOAD)/share/rootfs $(TEST_BIN)/workload
 	install -D -m 644 -t $(VM_PAYLOAD)/lib/systemd/system \
 		"$$($(GO) list -C tools/containerd -m -f '{{.Dir}}' github.com/containerd/containerd/v2)/containerd.service"
-	install -m 644 -t $(VM_PAYLOAD)/lib/systemd/system $(addprefix packaging/systemd/,$(UNITS))
+	$(call install_units,$(VM_PAYLOAD))
 	$(GO_BUILD) -ldflags '-s -w' -o $(VM_PAYLOAD)/bin/ ./integration/vm/internal/probe
 
 vm-payload-full: vm-payload $(TOOLS)/nerdctl

@@ -31,12 +31,12 @@ for GOARCH; do
 	build ./cmd/$name-keeper ./cmd/sandboxctl
 	build -tags no_grpc ./cmd/$name-v2
 	install -D -m 644 LICENSE "$STAGE/share/doc/$name/LICENSE"
-	install -D -m 644 -t "$STAGE/lib/systemd/system" packaging/systemd/*
+	(cd packaging/systemd && find . -type f -exec install -D -m 644 {} "$STAGE/lib/systemd/system/{}" \;)
 	find "$STAGE" -exec touch -d "@$SOURCE_DATE_EPOCH" {} +
 
 	# Files only, so that unpacking leaves the modes of PREFIX's directories alone.
 	tarball=$work/out/$name-$PACKAGE_VERSION-linux-$GOARCH.tar
-	(cd "$STAGE" && tar --format=ustar --owner=0 --group=0 --numeric-owner -cf "$tarball" bin/* lib/systemd/system/* "share/doc/$name/LICENSE")
+	(cd "$STAGE" && find bin lib share -type f | sort | tar --format=ustar --owner=0 --group=0 --numeric-owner -cf "$tarball" -T -)
 	gzip -n "$tarball"
 
 	for packager in deb rpm; do

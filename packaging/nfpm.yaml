@@ -21,7 +21,7 @@ contents:
   - src: ${STAGE}/bin/*
     dst: /usr/bin/
     expand: true
-  # No script enables these.
+  # No script enables the proxy. A drop-in has containerd's unit pull in sandbox-recover.
   - src: ${STAGE}/lib/systemd/system/*
     dst: /usr/lib/systemd/system/
     expand: true

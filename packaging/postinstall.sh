@@ -1,9 +1,13 @@
 #!/bin/sh
-# Hands the live servers over to the binaries that were just installed.
+# Tells systemd of the units, and hands the live servers over to the binaries that
+# were just installed.
 set -u
 
 # dpkg also calls this when it backs out of an upgrade; rpm passes a number.
 case ${1-} in abort-*) exit 0 ;; esac
+
+# If this fails, the next boot reads them.
+[ ! -d /run/systemd/system ] || systemctl daemon-reload
 
 # Prints the containerd address of each server that root started from this
 # package. The command lines of other users, and of processes in containers, are

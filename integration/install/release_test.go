@@ -97,6 +97,7 @@ func testPackage(t *testing.T, manager packageManager, older, newer release) {
 	first := h.mainJob("first")
 	assert.Equal(t, "/usr/lib/systemd/system/sandbox-proxy.service\n/usr/lib/systemd/system/sandbox-proxy.socket\n",
 		h.Output("sh", "-c", "find /etc/systemd /usr/lib/systemd -name 'sandbox-proxy.*' | sort"), "the units are installed, and not enabled")
+	h.requireRecoverIsWired("/usr")
 
 	var output harness.Buffer
 	task := h.Run(harness.Container{ID: "live", Steps: harness.Stream("go") + " exit 7"}, h.Streams(nil, &output, nil))
@@ -130,9 +131,18 @@ func testPackage(t *testing.T, manager packageManager, older, newer release) {
 	for _, program := range programs {
 		assert.NoFileExists(t, h.HostPath("/usr/bin/"+program))
 	}
+	assert.NoFileExists(t, h.HostPath("/usr/lib/systemd/system/containerd.service.d/sandbox-recover.conf"))
 	assert.Equal(t, ledger, listLedger())
 	manage(manager.install, newer.file(t, manager.suffix))
 	assert.Equal(t, first, h.recorded("first"))
+}
+
+// requireRecoverIsWired checks the files. The guest's tests show that systemd acts on them.
+func (h host) requireRecoverIsWired(prefix string) {
+	h.T.Helper()
+	units := prefix + "/lib/systemd/system/"
+	require.Contains(h.T, h.Output("cat", units+"sandbox-recover.service"), "\nExecStart=sandboxctl recover\n")
+	require.Contains(h.T, h.Output("cat", units+"containerd.service.d/sandbox-recover.conf"), "\nWants=sandbox-recover.service\n")
 }
 
 func testTarball(t *testing.T, r release) {
@@ -150,6 +160,7 @@ func testTarball(t *testing.T, r release) {
 	assert.Contains(t, h.Output(version.ShimBinary, "-version"), oldVersion)
 	assert.Contains(t, h.Output("sandboxctl", "--version"), oldVersion)
 	assert.FileExists(t, h.HostPath("/usr/local/lib/systemd/system/sandbox-proxy.socket"))
+	h.requireRecoverIsWired("/usr/local")
 	h.mainJob("job")
 }
 

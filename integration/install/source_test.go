@@ -27,6 +27,7 @@ func TestCloneInstallAndImport(t *testing.T) {
 	h.Output("git", "clone", "--quiet", "file://"+checkout(t), clone)
 	h.Output("make", "-C", clone, "install")
 	assert.Contains(t, h.Output(version.ShimBinary, "-version"), run(t, clone, "git", "rev-parse", "HEAD"))
+	h.requireRecoverIsWired("/usr/local")
 
 	// An importer does not get a module's replacements.
 	assert.NotRegexp(t, `(?m)^replace`, read(t, filepath.Join(clone, "go.mod")))

@@ -27,7 +27,9 @@ func TestPowerCuts(t *testing.T) {
 	h := newHistory()
 	for cut := range cuts {
 		m.cutPowerUnderLoad(h, cut)
-		require.Empty(t, h.check(m.records()), "after cut %d", cut+1)
+		records := m.records()
+		require.Empty(t, h.check(records), "after cut %d", cut+1)
+		require.Contains(t, m.collectRecovered(records), churn.Survivor(fmt.Sprint("cut", cut)))
 		t.Logf("the ledger is right after cut %d", cut+1)
 	}
 

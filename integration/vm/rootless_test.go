@@ -95,11 +95,12 @@ func TestRootless(t *testing.T) {
 	assert.True(t, m.recordsIn(rootlessRoot)[hog].OOMKilled)
 
 	// The docs warn that a restart of the unit kills the keepers, whatever the shim.
-	id = m.asUser(`nerdctl rm job >/dev/null; nerdctl_run --name victim $IMAGE pause`)
+	id = m.asUser(`nerdctl_run --name victim $IMAGE pause`)
 	pid = m.asUser(`nerdctl inspect --format '{{.State.Pid}}' victim`)
 	m.asUser(`systemctl --user restart containerd; `+answers+`; await ended %s`, pid)
 	record = m.recordsIn(rootlessRoot)[id]
 	assert.Equal(t, ledger.SourceShimLost, record.Source, "%+v", record)
-	m.asUser(`nerdctl rm victim; systemctl --user stop containerd`)
+	assert.Equal(t, "42", m.asUser(`nerdctl wait job`), "the wrapper runs recover")
+	m.asUser(`nerdctl rm job victim; systemctl --user stop containerd`)
 	m.requireNoShims()
 }

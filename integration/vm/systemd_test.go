@@ -61,6 +61,9 @@ func TestRebootRecordsTheExitsOfTheShutdown(t *testing.T) {
 	requireExit(t, 7, records["scoped"])
 	requireExit(t, 137, records["deaf"])
 	requireExit(t, 8, records["stray"])
+	assert.Regexp(t, `ok +recover +sandbox-recover.service runs before containerd.service`, m.sh(`sandboxctl doctor || true`))
+	assert.ElementsMatch(t, []string{"scoped", "deaf", "stray"}, m.collectRecovered(records))
+	m.requireNoShims()
 }
 
 func TestSystemdDriverByOption(t *testing.T) {

@@ -59,11 +59,29 @@ func New(t testing.TB, options Options) *Cluster {
 	require.NotEmpty(t, os.Getenv("SANDBOX_TEST_OCI_RUNTIME"), "the kubelet asks for seccomp, which the plain runc lacks: set SANDBOX_TEST_OCI_RUNTIME=runc-seccomp")
 	c := &Cluster{CRI: NewCRI(t, options.Node)}
 	t.Cleanup(c.stop)
-	c.shieldHost()
 	c.makeCredentials()
+	c.write("kubelet.yaml", fmt.Sprintf(kubeletConfig, c.Address())+options.Kubelet)
+	c.shieldHost()
+	c.startKubernetes()
+	return c
+}
+
+// Reboot cuts the node's power, calls beforeContainerd in the new boot, and starts everything again.
+func (c *Cluster) Reboot(beforeContainerd func()) {
+	c.T.Helper()
+	c.killDaemons()
+	c.Output("mv", "/run/etcd", "/run/net.d", c.Dir)
+	c.Must(c.CRI.Reboot())
+	c.Output("mv", c.file("etcd"), c.file("net.d"), "/run")
+	c.shieldHost()
+	beforeContainerd()
+	c.Up()
+	c.startKubernetes()
+}
+
+func (c *Cluster) startKubernetes() {
 	c.startControlPlane()
-	c.start("kubelet", "--config", c.write("kubelet.yaml", fmt.Sprintf(kubeletConfig, c.Address())+options.Kubelet),
-		"--kubeconfig", c.file("kubeconfig"), "--hostname-override", NodeName, "--v", "2")
+	c.start("kubelet", "--config", c.file("kubelet.yaml"), "--kubeconfig", c.file("kubeconfig"), "--hostname-override", NodeName, "--v", "2")
 	c.await(func() error {
 		var node struct {
 			Status struct{ Conditions []Condition }
@@ -74,7 +92,6 @@ func New(t testing.TB, options Options) *Cluster {
 		}
 		return err
 	})
-	return c
 }
 
 // For returns the same cluster for use in a subtest.
@@ -114,7 +131,7 @@ func (c *Cluster) write(name, content string) string {
 func (c *Cluster) shieldHost() {
 	for _, target := range []string{"/var/lib", "/var/log"} {
 		source := c.file("var-" + filepath.Base(target))
-		c.Must(os.Mkdir(source, 0o755))
+		c.Must(os.MkdirAll(source, 0o755))
 		c.Must(c.Mount(source, target, "", unix.MS_BIND, ""))
 		// A peer group of its own, or each mount below it would also show below its source.
 		c.Must(errors.Join(c.Mount("", target, "", unix.MS_PRIVATE, ""), c.Mount("", target, "", unix.MS_SHARED, "")))
@@ -153,11 +170,16 @@ func (c *Cluster) start(name string, args ...string) {
 	c.daemons = append(c.daemons, cmd)
 }
 
-func (c *Cluster) stop() {
+func (c *Cluster) killDaemons() {
 	for _, daemon := range c.daemons {
 		_ = daemon.Process.Kill()
 		_ = daemon.Wait()
 	}
+	c.daemons = nil
+}
+
+func (c *Cluster) stop() {
+	c.killDaemons()
 	if !c.T.Failed() {
 		c.CRI.For(c.T).RemovePods()
 		c.removeKubeletCgroups()

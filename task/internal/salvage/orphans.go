@@ -149,8 +149,9 @@ func (s *search) examine(ctx context.Context, workDir string, runs []run) error 
 	thisBoot := record.BootID == s.boot.ID
 	switch {
 	case errors.Is(bundleErr, fs.ErrNotExist):
-		if thisBoot {
-			return nil // containerd has given the task up, or its state directory is not the one that we see
+		// A containerd in a container loses its state directory without a reboot. Then nothing says that a run is over but its record.
+		if _, err := os.Lstat(workDir); thisBoot && (err != nil || !record.Ended()) {
+			return nil
 		}
 	case errors.Is(err, fs.ErrNotExist):
 		return nil // another shim's

@@ -3,6 +3,7 @@
 //	probe image                   write the test image's archive
 //	probe ledger ROOT NAMESPACE   print a namespace's records and problems as JSON
 //	probe remove NAMESPACE ID     wait for a task, delete it and its container, and print its exit code
+//	probe collect NAMESPACE       delete every task, which must be stopped, and print their exits as JSON
 //	probe churn NAMESPACE PREFIX  run containers for ever, printing a line of JSON for each churn.Report
 package main
 
@@ -13,6 +14,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/containerd/containerd/api/services/tasks/v1"
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
@@ -31,6 +33,8 @@ func main() {
 		err = printLedger(args[1], args[2])
 	case len(args) == 3 && args[0] == "churn":
 		err = withClient(args[1], args[2], runChurn)
+	case len(args) == 2 && args[0] == "collect":
+		err = withClient(args[1], "", collect)
 	case len(args) == 3 && args[0] == "remove":
 		err = withClient(args[1], args[2], remove)
 	default:
@@ -93,6 +97,22 @@ func remove(ctx context.Context, client *containerd.Client, id string) error {
 	}
 	fmt.Println(exit.Code)
 	return container.Delete(ctx, containerd.WithSnapshotCleanup)
+}
+
+func collect(ctx context.Context, client *containerd.Client, _ string) error {
+	list, err := client.TaskService().List(ctx, new(tasks.ListTasksRequest))
+	if err != nil {
+		return err
+	}
+	exits := map[string]harness.Exit{}
+	for _, task := range list.Tasks {
+		exits[task.ID] = harness.NewExit(task.ExitStatus, task.ExitedAt.AsTime())
+		// This fails for a task that has no container, too.
+		if _, err := client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: task.ID}); err != nil {
+			return fmt.Errorf("%s: %w", task.ID, err)
+		}
+	}
+	return json.NewEncoder(os.Stdout).Encode(exits)
 }
 
 func runChurn(ctx context.Context, client *containerd.Client, prefix string) error {
