@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -34,4 +35,23 @@ func TestReleasedRecordsAreRecovered(t *testing.T) {
 			assert.Equal(t, f.Output("sandboxctl", "exits", "--json"), releasedCtl(f, "exits", "--json"))
 		})
 	}
+}
+
+func TestReleasedServerCannotTakeTasksBack(t *testing.T) {
+	f := releasedNode(t)
+	live := f.Run(harness.Container{ID: "live", Steps: "pause"}, nil)
+	f.Wait(f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil))
+	keeper := keeperPid(f, "job")
+	f.Down(syscall.SIGKILL)
+	f.Must(f.Signal(keeper, syscall.SIGKILL))
+	awaitReaped(f, keeper)
+	installOverRelease(f)
+
+	_, err := f.RecoverCommand().Output()
+	require.ErrorContains(t, err, "run sandboxctl upgrade")
+	f.Output("sandboxctl", "upgrade")
+	require.Equal(t, 1, f.Recover())
+	f.Up()
+	requireRunning(f, live)
+	requireRecovered(f, "job", 42)
 }

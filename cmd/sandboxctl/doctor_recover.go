@@ -15,6 +15,9 @@ const recoverUnit = "sandbox-recover.service"
 // checkRecovery asks systemd whether recover runs before the unit that containerd is in.
 func (c *checkup) checkRecovery(ctx context.Context, d daemonView) {
 	const subject, loss = "recover", "after a reboot, clients will not get the exits that the ledger has"
+	if d.cgroups == "" {
+		return // containerd could not be looked at, which has been said.
+	}
 	unit := unitOf(d.cgroups)
 	if !exists(systemdRunDir) || unit == "" {
 		c.ok(subject, "not checked, since containerd is not a system service of systemd; see that 'sandboxctl recover' runs before it starts")

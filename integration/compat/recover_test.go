@@ -38,6 +38,10 @@ func TestCRIAfterAReboot(t *testing.T) {
 			success, failure := n.start(p, "success", "await go exit 0"), n.start(p, "failure", "await go exit 42")
 			hog, running := n.start(p, "hog", "await go alloc 512"), n.start(p, "running", "pause")
 			outage := cutPowerAfterOutage(n.Fixture, n.inspect(success).Info.Pid, n.inspect(failure).Info.Pid, n.inspect(hog).Info.Pid)
+			if daemon == current {
+				// The length of the wait is the point: an unused keeper or server would have left by now.
+				time.Sleep(time.Minute)
+			}
 			n.up()
 
 			n.Eventually("the reason is OOMKilled", func() bool { return n.inspect(hog).Status.Reason == "OOMKilled" })

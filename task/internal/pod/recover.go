@@ -1,7 +1,9 @@
 package pod
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 
 	api "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/errdefs"
@@ -54,13 +56,21 @@ func (t *task) reportRecoveredOOM() part {
 // that was lost in the reboot, so that the next boot gives it the same time.
 func (p *Pod) tendRecovered(t *task, replayed bool) {
 	check := func(replayed bool) {
-		p.background("check of the bundle", &t.Task, replayed, func(j *job) { j.forgetIfDisowned(t) })
+		p.background("check of the bundle", &t.Task, replayed, func(j *job) {
+			// No request will come to look again, so a look that stalls is waited for.
+			for t.isVisible() {
+				if found, _ := j.doDisk(&t.Task, disk.Op{Verb: disk.Inspect}, disk.UntilDone); !found.Disowned {
+					return
+				}
+				j.forgetIfDisowned(t)
+			}
+		})
 	}
 	stop, err := p.ports.WatchBundle(t.Bundle, func() { p.loop.Post(func() { check(false) }) })
 	if err == nil {
 		t.cleanups = append(t.cleanups, stop)
-	} else {
-		t.log.WithError(err).Debug("watch the bundle")
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		t.log.WithError(err).Warn("if the container has been deleted, its recovered task stays in the keeper")
 	}
 	check(replayed)
 	if !t.Recorded {

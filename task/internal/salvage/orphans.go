@@ -162,7 +162,7 @@ func (s *search) examine(ctx context.Context, workDir string, runs []run) error 
 	case manifest.IsRecovered():
 		// An earlier recover may have been stopped before the keeper had the task.
 		if thisBoot {
-			t = state.Recovered(manifest.Record(), state.AfterLostKeeper)
+			t = state.Recovered(manifest.Record(), manifest.Recovery)
 		}
 	case !thisBoot: // The state directory is on a disk. The manifest's pids mean nothing now.
 	case !manifest.Keeper.Ends(0):
@@ -189,33 +189,43 @@ func judgesForItself(t *state.Task) bool {
 
 // runOf returns the run of an ID's last task, or nil. That task may have been
 // another shim's, so a run must match the time at which the work directory was made.
-func runOf(workDir string, runs []run) (latest *ledgerfile.Record, dir ledgerfile.Dir, problem error) {
+func runOf(workDir string, runs []run) (last *ledgerfile.Record, dir ledgerfile.Dir, problem error) {
 	made, err := birth(workDir)
-	if errors.Is(err, fs.ErrNotExist) {
-		made = time.Time{}
-	} else if err != nil {
+	gone := errors.Is(err, fs.ErrNotExist)
+	if err != nil && !gone {
 		return nil, "", err
 	}
 	for _, r := range runs {
-		f, err := r.ledger.Read(r.key)
-		if err != nil {
-			if !errors.Is(err, fs.ErrNotExist) {
-				problem = err
-			}
-			continue
-		}
-		delay := f.CreatedAt.Sub(made)
-		if (made.IsZero() || delay >= 0 && delay < timeouts.BundleToCreate) && (latest == nil || f.CreatedAt.After(latest.CreatedAt)) {
-			latest, dir = &f.Record, r.ledger
+		switch f, err := r.ledger.Read(r.key); {
+		case errors.Is(err, fs.ErrNotExist): // retention has just taken it
+		case err != nil:
+			problem = err
+		case gone && (last == nil || f.CreatedAt.After(last.CreatedAt)), !gone && followsSooner(made, &f.Record, last):
+			last, dir = &f.Record, r.ledger
 		}
 	}
-	if made.IsZero() && latest != nil {
+	if gone && last != nil {
 		// An unreadable record may be that of a later run.
-		if _, err := os.Lstat(dir.Hold(latest.Key())); err != nil || problem != nil {
-			latest = nil
+		if _, err := os.Lstat(dir.Hold(last.Key())); err != nil || problem != nil {
+			last = nil
 		}
 	}
-	return latest, dir, problem
+	return last, dir, problem
+}
+
+// followsSooner reports whether a run was created soon after a moment, and sooner
+// than another, which may be nil. An older run can have a later time, if the clock has been set back.
+func followsSooner(moment time.Time, r, other *ledgerfile.Record) bool {
+	delay := r.CreatedAt.Sub(moment)
+	switch {
+	case delay < 0 || delay > timeouts.BundleToCreate:
+		return false
+	case other == nil:
+		return true
+	case delay < time.Second && other.CreatedAt.Sub(moment) < time.Second:
+		return r.CreatedAt.After(other.CreatedAt) // some file systems keep only whole seconds
+	}
+	return r.CreatedAt.Before(other.CreatedAt)
 }
 
 // birth returns when a directory was made, or a later time if the file system does not keep that.
