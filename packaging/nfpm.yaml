@@ -21,9 +21,12 @@ contents:
   - src: ${STAGE}/bin/*
     dst: /usr/bin/
     expand: true
-  # No script enables the proxy. A drop-in has containerd's unit pull in sandbox-recover.
-  - src: ${STAGE}/lib/systemd/system/*
+  # No script enables these. The drop-in has containerd's unit pull in sandbox-recover.
+  - src: ${STAGE}/lib/systemd/system/sandbox-*
     dst: /usr/lib/systemd/system/
+    expand: true
+  - src: ${STAGE}/lib/systemd/system/containerd.service.d/*
+    dst: /usr/lib/systemd/system/containerd.service.d/
     expand: true
   - src: LICENSE
     dst: /usr/share/doc/containerd-shim-sandbox/copyright

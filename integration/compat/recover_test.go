@@ -130,3 +130,26 @@ func TestDockerAfterAReboot(t *testing.T) {
 		})
 	}
 }
+
+// dockerd is there all along, and so hears of the exit only from an event.
+func TestDockerAfterItsKeeperIsKilled(t *testing.T) {
+	t.Parallel()
+	d := harness.NewDocker(harness.New(t, harness.Options{}), harness.Docker29, nil)
+	keeper, err := d.KeeperPid(d.Docker(d.RunArgs("job", "-d", "await go exit 42")...))
+	d.Must(err)
+	server, err := d.ServerPid(d.Ctx)
+	d.Must(err)
+	outage := endDuringOutage(d.Fixture, syscall.SIGKILL, d.Inspect("job").Pid)
+	for _, pid := range []int{keeper, server} {
+		d.Must(d.Signal(pid, syscall.SIGKILL))
+		d.Must(d.AwaitEnd(d.Ctx, pid))
+	}
+	require.Equal(t, 1, d.Recover())
+	// The length of the outage is the point: dockerd now backs off for longer than events are held.
+	time.Sleep(11 * time.Second)
+	d.Up()
+
+	d.Eventually("Docker hears of the exit", func() bool { return d.Inspect("job").Status == "exited" })
+	assert.Equal(t, 42, d.Inspect("job").ExitCode)
+	outage.assertHolds(t, d.Inspect("job").FinishedAt)
+}

@@ -20,7 +20,7 @@ type dockerExit struct {
 // markForDocker marks a stored event if it is the exit of a process that dockerd has started.
 func (p *Pod) markForDocker(key string, e *outbox.Event) {
 	t, exit := p.tasks[e.TaskID], new(events.TaskExit)
-	if t == nil || !outbox.IsDockers(t.ID, t.Init.Stdio.Stdout) || !taskapi.Holds(e.Envelope, exit) {
+	if t == nil || !outbox.IsDockers(t.ID, t.ClientStdout()) || !taskapi.Holds(e.Envelope, exit) {
 		return
 	}
 	pr := t.execs[exit.GetID()]
@@ -38,7 +38,7 @@ func (p *Pod) markForDocker(key string, e *outbox.Event) {
 	wanted, withdraw := context.WithCancel(context.Background())
 	pr.dockerExit = &dockerExit{key, withdraw}
 	e.Occurred, e.Docker = pr.Exit.At, &outbox.DockerExit{
-		Stdout: t.Init.Stdio.Stdout, Started: pr.StartedAt, Repeat: append(repeat, e.Envelope), Wanted: wanted,
+		Stdout: t.ClientStdout(), Started: pr.StartedAt, Repeat: append(repeat, e.Envelope), Wanted: wanted,
 		Over: func() { p.loop.Do(func() { p.endDockerExit(pr) }) },
 	}
 }

@@ -24,7 +24,9 @@ func (r *request) recover(m *api.CreateTaskRequest) (proto.Message, error) {
 		if t.RunID == s.RunID {
 			return empty, nil
 		}
-		if r.forgetIfDisowned(t); r.tasks[s.ID] != nil {
+		if t.isTombstone() {
+			r.remove("forgotten", t.init, nil)
+		} else if r.forgetIfDisowned(t); r.tasks[s.ID] != nil {
 			return nil, fmt.Errorf("task %s: %w", s.ID, errdefs.ErrAlreadyExists)
 		}
 	}
@@ -59,7 +61,7 @@ func (p *Pod) tendRecovered(t *task, replayed bool) {
 		p.background("check of the bundle", &t.Task, replayed, func(j *job) {
 			// No request will come to look again, so a look that stalls is waited for.
 			for t.isVisible() {
-				if found, _ := j.doDisk(&t.Task, disk.Op{Verb: disk.Inspect}, disk.UntilDone); !found.Disowned {
+				if found, _ := j.doDisk(&t.Task, disk.Op{Verb: disk.CheckBundle}, disk.UntilDone); !found.Disowned {
 					return
 				}
 				j.forgetIfDisowned(t)

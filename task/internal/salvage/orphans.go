@@ -163,6 +163,7 @@ func (s *search) examine(ctx context.Context, workDir string, runs []run) error 
 		// An earlier recover may have been stopped before the keeper had the task.
 		if thisBoot {
 			t = state.Recovered(manifest.Record(), manifest.Recovery)
+			t.FormerStdout = manifest.FormerStdout
 		}
 	case !thisBoot: // The state directory is on a disk. The manifest's pids mean nothing now.
 	case !manifest.Keeper.Ends(0):
@@ -173,7 +174,7 @@ func (s *search) examine(ctx context.Context, workDir string, runs []run) error 
 			return nil
 		}
 		t = state.Recovered(ended.Record(), state.AfterLostKeeper)
-		t.Recorded = ended.Recorded
+		t.Recorded, t.FormerStdout = ended.Recorded, ended.ClientStdout()
 	}
 	if t.LedgerDir = string(dir); t.Init.Exit.Source == ledger.SourceWait || !judgesForItself(t) {
 		s.found(Orphan{t, workDir})

@@ -1,6 +1,8 @@
 package state
 
 import (
+	"cmp"
+
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
@@ -34,3 +36,6 @@ func (t *Task) IsRecovered() bool { return t.Recovery != "" }
 // Ran reports whether the run has had a process, and so keeps its record. A
 // power cut may have taken a recovered run's pid.
 func (t *Task) Ran() bool { return t.Init.Pid != 0 || t.IsRecovered() }
+
+// ClientStdout returns the stdout that the task's client named, even if the task has no streams any more.
+func (t *Task) ClientStdout() string { return cmp.Or(t.Init.Stdio.Stdout, t.FormerStdout) }

@@ -75,6 +75,8 @@ type Task struct {
 	Salvaged bool `json:"salvaged,omitempty"`
 	// Recovery is set for a task that was made from its record: see Recovered.
 	Recovery Recovery `json:"recovery,omitempty"`
+	// FormerStdout is the FIFO that such a task had in this boot. It only tells whose task it is.
+	FormerStdout string `json:"former_stdout,omitempty"`
 }
 
 // Failure is an error as the caller will get it.

@@ -29,6 +29,6 @@ func RecoveredTask(m *api.CreateTaskRequest, namespace string) (*state.Task, err
 		return nil, fmt.Errorf("the request does not hold an ended run of %s/%s: %w", namespace, m.GetID(), errdefs.ErrInvalidArgument)
 	}
 	t := state.Recovered(sent.Record(), sent.Recovery)
-	t.LedgerDir, t.Recorded = sent.LedgerDir, sent.Recorded
+	t.LedgerDir, t.Recorded, t.FormerStdout = sent.LedgerDir, sent.Recorded, sent.FormerStdout
 	return t, nil
 }
