@@ -100,7 +100,7 @@ func TestPodsAcrossAnOutage(t *testing.T) {
 	run("a graceful deletion", func(t *testing.T, c *kubenode.Cluster) {
 		requireEnd(t, c.AwaitPhase("graceful", "Failed").Status.ContainerStatuses[0], 7, "Error")
 	})
-	run("log rotation", func(t *testing.T, c *kubenode.Cluster) {
+	run("log rotation", func(_ *testing.T, c *kubenode.Cluster) {
 		c.Eventually("the log is rotated again", func() bool { return len(logFiles(c, rotated)) > filesBefore })
 		c.Must(c.Trigger("later"))
 		awaitLog(c, rotated, harness.Numbered(0, 3*rotatedLines))

@@ -56,7 +56,7 @@ func plan(op *Op, result *Result) error {
 	}
 	removeStaleSpools(t.Bundle.ContainerdRoot())
 	var spoolDisk unix.Statfs_t
-	_ = unix.Statfs(t.Bundle.Work(), &spoolDisk) // if this fails, so does spooling
+	_ = unix.Statfs(t.Bundle.Work(), &spoolDisk)                                                                       // if this fails, so does spooling
 	t.SpoolTotal, t.SpoolMinFree = node.SpoolTotalLimit, node.MinFree(int64(spoolDisk.Blocks)*int64(spoolDisk.Frsize)) //nolint:unconvert // 32 bits on some machines
 	t.BootID, err = ledgerstore.BootID()
 	result.Task = t

@@ -31,11 +31,12 @@ func State(t *state.Task, p *state.Process) *api.StateResponse {
 		ID: cmp.Or(p.ExecID, t.ID), ExecID: p.ExecID, Bundle: string(t.Bundle), Pid: p.Pid, Status: statuses[p.Status],
 		Stdin: p.Stdio.Stdin, Stdout: p.Stdio.Stdout, Stderr: p.Stdio.Stderr, Terminal: p.Stdio.Terminal,
 	}
-	if p.Withheld {
+	switch {
+	case p.Withheld:
 		r.Status = tasktypes.Status_RUNNING
-	} else if p.Status.Ended() {
+	case p.Status.Ended():
 		r.Status, r.ExitStatus, r.ExitedAt = tasktypes.Status_STOPPED, p.Exit.ExitStatus(), timestamppb.New(p.Exit.At)
-	} else if t.Init.Status.Frozen() {
+	case t.Init.Status.Frozen():
 		r.Status = statuses[t.Init.Status]
 	}
 	return r
