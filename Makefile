@@ -6,6 +6,9 @@ VERSION ?= $(or $(patsubst v%,%,$(shell git describe --tags --match 'v*' --dirty
 REVISION ?= $(shell git rev-parse HEAD 2>/dev/null)
 STAMP = -X $(MODULE)/internal/version.Version=$(VERSION) -X $(MODULE)/internal/version.Revision=$(REVISION)
 GO_BUILD = CGO_ENABLED=0 $(GO) build -buildvcs=false
+# Go 1.26's collector touches both ends of every span, which costs each keeper 70 KiB. Later versions may offer no choice.
+KEEPER_EXPERIMENT = $(if $(filter go1.26%,$(shell $(GO) env GOVERSION)),nogreenteagc)
+KEEPER_ENV = GOEXPERIMENT=$(KEEPER_EXPERIMENT)
 
 # The keeper comes first, so that a new shim never lacks it during an install.
 PROGRAMS := containerd-shim-sandbox-keeper containerd-shim-sandbox-v2 sandboxctl
@@ -31,7 +34,8 @@ PARALLEL ?= 8
 
 # The shim starts twice for every container, and sooner without gRPC's packages to initialise.
 build: need-go
-	$(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ ./cmd/containerd-shim-sandbox-keeper ./cmd/sandboxctl
+	$(KEEPER_ENV) $(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ ./cmd/containerd-shim-sandbox-keeper
+	$(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ ./cmd/sandboxctl
 	$(GO_BUILD) -ldflags '-s -w $(STAMP)' -o bin/ -tags no_grpc ./cmd/containerd-shim-sandbox-v2
 
 # A running binary cannot be written to, but it can be renamed over.
@@ -60,7 +64,8 @@ test-integration: need-root test-binaries
 
 # The product as the integration tests run it: with failpoints, and the server under the race detector.
 test-binaries: harness controller $(if $(RACE),need-cc)
-	$(GO_BUILD) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/containerd-shim-sandbox-keeper ./cmd/sandboxctl
+	$(KEEPER_ENV) $(GO_BUILD) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/containerd-shim-sandbox-keeper
+	$(GO_BUILD) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/sandboxctl
 	CGO_ENABLED=$(if $(RACE),1,0) $(GO) build -buildvcs=false $(RACE) -tags failpoints -ldflags '$(STAMP)' -o $(TEST_BIN)/ ./cmd/containerd-shim-sandbox-v2
 
 # All that integration/internal/harness needs, apart from the product.

@@ -11,7 +11,7 @@ LINT_TAGS += install
 .PHONY: dist test-install install-test-packages
 
 dist: need-go $(TOOLS)/nfpm
-	GO='$(GO)' NFPM=$(TOOLS)/nfpm TRIMPATH=$(DIST_TRIMPATH) \
+	GO='$(GO)' NFPM=$(TOOLS)/nfpm TRIMPATH=$(DIST_TRIMPATH) KEEPER_EXPERIMENT=$(KEEPER_EXPERIMENT) \
 		VERSION='$(VERSION)' REVISION='$(REVISION)' SOURCE_DATE_EPOCH='$(SOURCE_DATE_EPOCH)' \
 		packaging/dist.sh '$(DIST)' $(DIST_ARCHES)
 

@@ -3,7 +3,8 @@
 #
 # Builds the release into DIR: for each architecture a tarball, a .deb and an
 # .rpm, and SHA256SUMS for them all. `make dist` runs it from the top of the
-# repository, with GO, NFPM, TRIMPATH, VERSION, REVISION and SOURCE_DATE_EPOCH set.
+# repository, with GO, NFPM, TRIMPATH, KEEPER_EXPERIMENT, VERSION, REVISION and
+# SOURCE_DATE_EPOCH set.
 # The same source, Go version and variables give the same bytes.
 set -eu
 umask 022
@@ -28,7 +29,8 @@ build() {
 for GOARCH; do
 	STAGE=$work/$GOARCH
 	export GOARCH STAGE PACKAGE_VERSION
-	build ./cmd/$name-keeper ./cmd/sandboxctl
+	(export GOEXPERIMENT="$KEEPER_EXPERIMENT" && build ./cmd/$name-keeper)
+	build ./cmd/sandboxctl
 	build -tags no_grpc ./cmd/$name-v2
 	install -D -m 644 LICENSE "$STAGE/share/doc/$name/LICENSE"
 	(cd packaging/systemd && find . -type f -exec install -D -m 644 {} "$STAGE/lib/systemd/system/{}" \;)
