@@ -18,6 +18,7 @@ import (
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
 var missingExecutable = []oci.SpecOpts{oci.WithProcessArgs("/no-such-program")}
@@ -28,18 +29,20 @@ func TestFailedCreateNamesTheCauseAndLeavesNothing(t *testing.T) {
 		return func(f *harness.Fixture, _ containerd.Container) { f.Must(os.Remove(filepath.Join(f.BinDir(), name))) }
 	}
 	for name, c := range map[string]struct {
-		options  harness.Options
-		spec     []oci.SpecOpts
-		stdio    cio.Creator
-		sabotage func(*harness.Fixture, containerd.Container)
-		causes   []string
+		options    harness.Options
+		spec       []oci.SpecOpts
+		stdio      cio.Creator
+		sabotage   func(*harness.Fixture, containerd.Container)
+		causes     []string
+		unrecorded bool
 	}{
 		"missing executable": {spec: missingExecutable, causes: []string{"OCI runtime create failed: ", "/no-such-program"}},
 		"config.json is not JSON": {
 			sabotage: func(f *harness.Fixture, c containerd.Container) {
 				replaceSpec(f, c, `{"ociVersion": "1.0.2", "linux": 7`)
 			},
-			causes: []string{"unexpected end of JSON input"},
+			causes:     []string{"unexpected end of JSON input"},
+			unrecorded: true,
 		},
 		"config.json makes no sense": {
 			spec: []oci.SpecOpts{func(_ context.Context, _ oci.Client, _ *containers.Container, s *oci.Spec) error {
@@ -49,23 +52,26 @@ func TestFailedCreateNamesTheCauseAndLeavesNothing(t *testing.T) {
 			causes: []string{"OCI runtime create failed: ", "no-such-namespace"},
 		},
 		"no runc": {
-			options:  harness.Options{Path: []string{}},
-			sabotage: remove("runc"),
-			causes:   []string{"runc", "not found"},
+			options:    harness.Options{Path: []string{}},
+			sabotage:   remove("runc"),
+			causes:     []string{"runc", "not found"},
+			unrecorded: true,
 		},
 		"no keeper": {
-			options:  harness.Options{PrivateShim: true, Path: []string{}},
-			sabotage: remove(version.KeeperBinary),
-			causes:   []string{version.KeeperBinary},
+			options:    harness.Options{PrivateShim: true, Path: []string{}},
+			sabotage:   remove(version.KeeperBinary),
+			causes:     []string{version.KeeperBinary},
+			unrecorded: true,
 		},
 		"unwritable ledger": {
 			sabotage: func(f *harness.Fixture, _ containerd.Container) {
 				f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", unix.MS_RDONLY, ""))
 			},
-			causes: []string{"ledger", "read-only file system"},
+			causes:     []string{"ledger", "read-only file system"},
+			unrecorded: true,
 		},
-		"bad settings":         {options: harness.Options{Settings: "spool_limt = 1"}, causes: []string{"settings.toml", "spool_limt"}},
-		"unknown stdio scheme": {stdio: unattended(cio.Config{Stdout: "smoke://signals", Stderr: "smoke://signals"}), causes: []string{"smoke"}},
+		"bad settings":         {options: harness.Options{Settings: "spool_limt = 1"}, causes: []string{"settings.toml", "spool_limt"}, unrecorded: true},
+		"unknown stdio scheme": {stdio: unattended(cio.Config{Stdout: "smoke://signals", Stderr: "smoke://signals"}), causes: []string{"smoke"}, unrecorded: true},
 		"missing FIFO":         {stdio: unattended(cio.Config{Stdout: "/run/no-such-fifo"}), causes: []string{"/run/no-such-fifo"}},
 		"missing logger":       {stdio: cio.BinaryIO("/run/no-such-logger", nil), causes: []string{"/run/no-such-logger"}},
 	} {
@@ -88,6 +94,13 @@ func TestFailedCreateNamesTheCauseAndLeavesNothing(t *testing.T) {
 			f.Must(f.AwaitNoLeaks(f.Ctx))
 			requireNeverCreated(f, "doomed")
 			assert.Zero(t, f.Marks("ran"))
+			// The ledger has the cause, unless the task was refused before its ledger was known or writable.
+			if !c.unrecorded {
+				failures, err := f.Ledger(ledger.Query{ID: "doomed", StartFailures: true})
+				f.Must(err)
+				require.Len(t, failures.Records, 1)
+				assert.Contains(t, failures.Records[0].StartError, c.causes[0])
+			}
 		})
 	}
 }

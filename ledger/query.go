@@ -23,7 +23,7 @@ var (
 	ErrNewerFormat = ledgerfile.ErrNewerFormat
 	// ErrTorn means that the last write to the record was cut short. The run is
 	// still listed, as it was before that write.
-	ErrTorn = errors.New("the last write to the record was cut short")
+	ErrTorn = ledgerfile.ErrTorn
 )
 
 // Query selects runs. A run must match every field that is set.
@@ -37,6 +37,8 @@ type Query struct {
 	Since time.Time
 	// Failed keeps only runs that ended, other than with an authoritative 0.
 	Failed bool
+	// StartFailures adds the containers that could not be created, with SourceStartFailed.
+	StartFailures bool
 }
 
 // Listing is the answer to a Query.
@@ -92,6 +94,11 @@ func (l *Ledger) list(q Query) (listing Listing, err error) {
 	if err != nil {
 		return listing, err
 	}
+	if q.StartFailures {
+		for _, dir := range slices.Clone(places) {
+			places = append(places, dir.StartFailures())
+		}
+	}
 	for _, dir := range places {
 		keys, err := q.keys(dir)
 		if err != nil {
@@ -117,7 +124,7 @@ func (l *Listing) read(dir ledgerfile.Dir, keys []ledgerfile.Key, q Query, boot 
 			if !errors.Is(err, fs.ErrNotExist) {
 				l.addProblem(keys[i], pathErr.Path, pathErr.Err)
 			}
-		} else if r := Record(boot.Settle(f.Record)); q.matches(r) {
+		} else if r := Record(dir.Complete(f.Record, boot)); q.matches(r) {
 			l.Records = append(l.Records, r)
 			if f.Torn {
 				l.addProblem(keys[i], dir.Record(keys[i]), ErrTorn)
@@ -181,6 +188,8 @@ func (q Query) matches(r Record) bool {
 	switch {
 	case q.Name != "" && r.Name != q.Name:
 		return false
+	case r.Source == SourceStartFailed && r.Pid != 0:
+		return false // The run has a record of its own, which this one only explains.
 	case !r.Ended():
 		return !q.Failed
 	case q.Failed && r.Authoritative() && *r.ExitCode == 0:

@@ -17,7 +17,32 @@ const (
 	SourceShimLost Source = ledgerfile.SourceShimLost
 	// SourceReboot means that the machine went down before the run was seen to end.
 	SourceReboot Source = ledgerfile.SourceReboot
+	// SourceStartFailed means that the container could not be created, and never had
+	// a process. Such a record is listed only for a Query with StartFailures.
+	SourceStartFailed Source = ledgerfile.SourceStartFailed
 )
+
+// Stop is a string that says what containerd's clients did to end a run. It is
+// empty if that is not known. Later versions may add values.
+type Stop = ledgerfile.Stop
+
+const (
+	// StopNone means that no client asked for this end. A signal came from somewhere else.
+	StopNone Stop = ledgerfile.StopNone
+	// StopRequested means that the process died of a client's signal other than
+	// SIGKILL, or exited after a client's SIGTERM, SIGINT or SIGQUIT.
+	StopRequested Stop = ledgerfile.StopRequested
+	// StopKilled means that the process died of a client's SIGKILL, without having been asked to stop.
+	StopKilled Stop = ledgerfile.StopKilled
+	// StopEscalated means that the process outlived a client's SIGTERM, SIGINT or
+	// SIGQUIT, and died of a client's SIGKILL.
+	StopEscalated Stop = ledgerfile.StopEscalated
+)
+
+// Identity says whose container a run was: PodNamespace, PodName, PodUID,
+// ContainerName, Attempt, Image, and whether it is a pod's Pause container.
+// Attempt is nil, and a name is empty, if it is not known.
+type Identity = ledgerfile.Identity
 
 // Record describes one run: the life of one task, from its creation to its exit.
 type Record struct {
@@ -25,7 +50,7 @@ type Record struct {
 	ID        string
 	// RunID tells runs of one ID apart. It is 32 lower-case hex digits.
 	RunID string
-	// Name is the name that nerdctl gave the container, if any.
+	// Name is the name that nerdctl or Docker gave the container, if any.
 	Name string
 	// Bundle is the task's bundle directory.
 	Bundle string
@@ -51,6 +76,14 @@ type Record struct {
 	// PeakMemory is in bytes.
 	PeakMemory uint64
 	Source     Source
+	Identity
+	Stop Stop
+	// StopSignal is the signal with which a client asked for the end, or 0.
+	StopSignal int
+	// DuringOutage says that containerd was down when the process ended.
+	DuringOutage bool
+	// StartError says why the container could not be created or started.
+	StartError string
 }
 
 // Ended reports whether the run is over.

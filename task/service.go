@@ -197,7 +197,7 @@ func (s *Service) Status(ctx context.Context) control.Status {
 		}
 	}
 	// Counted last, when a commit that was under way has queued its events.
-	status.UndeliveredEvents = s.outbox.Len()
+	status.UndeliveredEvents, status.OldestEvent = s.outbox.Len(), s.outbox.Oldest()
 	slices.SortFunc(status.Keepers, func(a, b control.Keeper) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Group, b.Group))
 	})

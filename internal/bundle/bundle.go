@@ -59,7 +59,11 @@ func (d Dir) ContainerdRoot() string {
 // Spec is the little that the shim needs of config.json.
 type Spec struct {
 	Annotations map[string]string `json:"annotations"`
-	Linux       struct {
+	Mounts      []struct {
+		Source      string `json:"source"`
+		Destination string `json:"destination"`
+	} `json:"mounts"`
+	Linux struct {
 		CgroupsPath string                 `json:"cgroupsPath"`
 		Namespaces  []specs.LinuxNamespace `json:"namespaces"`
 		UIDMappings []specs.LinuxIDMapping `json:"uidMappings"`

@@ -1,13 +1,19 @@
 // Package control is how sandboxctl talks to the servers of one containerd.
 package control
 
-import "time"
+import (
+	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+)
 
 // Status describes a server and the keepers attached to it.
 type Status struct {
 	Server            Server   `json:"server"`
 	Keepers           []Keeper `json:"keepers"`
 	UndeliveredEvents int      `json:"undelivered_events"`
+	// OldestEvent is the timestamp of the oldest of those.
+	OldestEvent time.Time `json:"oldest_event,omitzero"`
 	// Ledgers are the directories that this server has written records to.
 	Ledgers []string `json:"ledgers"`
 }
@@ -38,6 +44,9 @@ type Task struct {
 	Pid    uint32 `json:"pid"`
 	Status string `json:"status"`
 	Execs  int    `json:"execs"`
+	ledgerfile.Identity
+	// Unrecorded says that the task has ended, and that the ledger has yet to take its exit.
+	Unrecorded bool `json:"unrecorded,omitempty"`
 }
 
 // Handover is the result of one server's upgrade.

@@ -37,6 +37,7 @@ type Log struct {
 	history struct {
 		ServingSince time.Time
 		ShortLives   int
+		Restarts     int
 		Suspects     map[string]suspect
 	}
 }
@@ -56,6 +57,9 @@ func Open(path string) (l *Log, pause time.Duration) {
 	_ = json.NewDecoder(bytes.NewReader(content[len(slot):])).Decode(&l.history)
 
 	h := &l.history
+	if !h.ServingSince.IsZero() {
+		h.Restarts++
+	}
 	if h.ShortLives++; time.Since(h.ServingSince) > timeouts.ShortLife {
 		h.ShortLives = 0
 	}

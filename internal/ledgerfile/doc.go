@@ -8,6 +8,8 @@
 //	names/NAMESPACE/S/TAG@ID@RUN  hard link, if the container has a name; TAG is the name's tag
 //	damaged/NAMESPACE@ID@RUN@N    a record that was set aside at Unix time N (nanoseconds)
 //	elsewhere/HASH                symbolic link to another ledger directory
+//	start-failures/               the same layout again, for containers that failed to start
+//	index/NAMESPACE@S             a summary of the ended runs in runs/NAMESPACE/S
 //	tmp/, sweep                   the writers' own; safe to lose
 //
 // A tag is a CRC-32C in eight hex digits. No identifier can contain "@" or "/".
@@ -38,4 +40,18 @@
 // it counts as empty. Any other departure from the format is damage, and makes the
 // whole record unreadable. Zeros and truncation, which are what failing storage
 // leaves, are therefore never taken for a run that has not ended.
+//
+// # Start failures
+//
+// They are kept apart, because the first readers take every record in runs/ for a
+// process. Each is written whole, with the error in its run line. One with a pid
+// is no row of its own: it explains the run of the same key, whose Start failed.
+//
+// # Indexes
+//
+// An index has the end time of each run that had ended at the last sweep, and
+// totals of all runs that it has ever had. An ended record never changes, so an
+// index is never wrong, only incomplete: readers list the directory, and read the
+// records that it lacks. A sweep saves it before it removes a record, so the
+// totals plus the runs that it lacks never fall.
 package ledgerfile

@@ -12,6 +12,9 @@ import (
 	"time"
 )
 
+// ErrTorn is the complaint about a File that is Torn.
+var ErrTorn = errors.New("the last write to the record was cut short")
+
 // Why a file does not yield a record.
 var (
 	ErrDamaged     = errors.New("damaged record")
@@ -28,9 +31,11 @@ const (
 	minPadding = 8
 	filler     = "-"
 
-	maxName   = 1024
-	maxBundle = 4096
-	maxBootID = 64
+	maxName    = 1024
+	maxBundle  = 4096
+	maxBootID  = 64
+	maxPodName = 256
+	maxError   = 2048
 	// maxFileSize leaves room for every byte of those to be escaped.
 	maxFileSize = 64 << 10
 )
@@ -59,6 +64,8 @@ type runLine struct {
 	Bundle    string    `json:"bundle,omitempty"`
 	BootID    string    `json:"boot_id"`
 	CreatedAt time.Time `json:"created_at"`
+	Identity
+	StartError string `json:"start_error,omitempty"`
 }
 
 type progressLine struct {
@@ -68,14 +75,17 @@ type progressLine struct {
 
 type endedLine struct {
 	progressLine
-	ExitedAt   time.Time     `json:"exited_at"`
-	ExitCode   *uint32       `json:"exit_code"`
-	Signal     int           `json:"signal"`
-	OOMKilled  bool          `json:"oom_killed"`
-	OOMKills   uint64        `json:"oom_kills"`
-	CPUTime    time.Duration `json:"cpu_ns"`
-	PeakMemory uint64        `json:"peak_bytes"`
-	Source     Source        `json:"source"`
+	ExitedAt     time.Time     `json:"exited_at"`
+	ExitCode     *uint32       `json:"exit_code"`
+	Signal       int           `json:"signal"`
+	OOMKilled    bool          `json:"oom_killed"`
+	OOMKills     uint64        `json:"oom_kills"`
+	CPUTime      time.Duration `json:"cpu_ns"`
+	PeakMemory   uint64        `json:"peak_bytes"`
+	Source       Source        `json:"source"`
+	Stop         Stop          `json:"stop,omitempty"`
+	StopSignal   int           `json:"stop_signal,omitempty"`
+	DuringOutage bool          `json:"outage,omitempty"`
 }
 
 // File is a decoded record file.
@@ -86,6 +96,9 @@ type File struct {
 
 	slotsAt int
 }
+
+// Size returns the length of the file.
+func (f File) Size() uint32 { return uint32(f.slotsAt + sectorSize) }
 
 // A Patch fills one slot of a file.
 type Patch struct {
@@ -98,7 +111,7 @@ func Encode(r Record) ([]byte, error) {
 	line, err := encodeLine(r.RunID, runLabel, runLine{
 		Namespace: r.Namespace, ID: r.ID, RunID: r.RunID,
 		Name: ClipName(r.Name), Bundle: clip(r.Bundle, maxBundle), BootID: clip(r.BootID, maxBootID),
-		CreatedAt: r.CreatedAt.UTC(),
+		CreatedAt: r.CreatedAt.UTC(), Identity: r.Clipped(), StartError: ClipError(r.StartError),
 	})
 	if err != nil {
 		return nil, err
@@ -133,6 +146,7 @@ func (f File) Advance(r Record) (Patch, error) {
 		end := endedLine{
 			progressLine: progress, ExitedAt: r.ExitedAt.UTC(), ExitCode: r.ExitCode, Signal: r.Signal,
 			OOMKilled: r.OOMKilled, OOMKills: r.OOMKills, CPUTime: r.CPUTime, PeakMemory: r.PeakMemory, Source: r.Source,
+			Stop: r.Stop, StopSignal: r.StopSignal, DuringOutage: r.DuringOutage,
 		}
 		if err := end.validate(); err != nil {
 			return Patch{}, err
@@ -201,6 +215,7 @@ func decodeLines(key Key, data []byte, runAt int) (File, error) {
 	}
 	f.Namespace, f.ID, f.RunID = run.Namespace, run.ID, run.RunID
 	f.Name, f.Bundle, f.BootID, f.CreatedAt = run.Name, run.Bundle, run.BootID, run.CreatedAt
+	f.Identity, f.StartError = run.Identity, run.StartError
 	if f.Key() != key {
 		return f, fmt.Errorf("it belongs to %q", f.Key())
 	}
@@ -234,6 +249,7 @@ func decodeLines(key Key, data []byte, runAt int) (File, error) {
 	f.Pid, f.StartedAt = last.Pid, last.StartedAt
 	f.ExitedAt, f.ExitCode, f.Signal, f.Source = last.ExitedAt, last.ExitCode, last.Signal, last.Source
 	f.OOMKilled, f.OOMKills, f.CPUTime, f.PeakMemory = last.OOMKilled, last.OOMKills, last.CPUTime, last.PeakMemory
+	f.Stop, f.StopSignal, f.DuringOutage = last.Stop, last.StopSignal, last.DuringOutage
 	return f, nil
 }
 
@@ -286,6 +302,9 @@ func pad(data []byte, with string, size int) []byte {
 
 // ClipName returns a container's name as a record holds it.
 func ClipName(name string) string { return clip(name, maxName) }
+
+// ClipError returns the text of an error as a record holds it.
+func ClipError(text string) string { return clip(text, maxError) }
 
 func clip(s string, limit int) string {
 	s = strings.ToValidUTF8(s, "\uFFFD")

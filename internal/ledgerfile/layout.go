@@ -94,6 +94,12 @@ func (d Dir) Damaged() string { return d.join("damaged") }
 // Elsewhere returns the directory of pointers to other ledger directories.
 func (d Dir) Elsewhere() string { return d.join("elsewhere") }
 
+// StartFailures returns the directory for containers that failed to start. It has the layout of a ledger.
+func (d Dir) StartFailures() Dir { return Dir(d.join("start-failures")) }
+
+// Indexes returns the directory of the shards' indexes.
+func (d Dir) Indexes() string { return d.join("index") }
+
 // Temp returns the directory of files that are not yet records.
 func (d Dir) Temp() string { return d.join("tmp") }
 

@@ -26,6 +26,16 @@ func (d Dir) Read(k Key) (File, error) {
 	}
 }
 
+// Complete adds to a record what its file cannot say: that a reboot ended the run, or why it did not start.
+func (d Dir) Complete(r Record, boot Boot) Record {
+	if r = boot.Settle(r); r.Source == SourceWait && r.StartedAt.IsZero() {
+		if failure, err := d.StartFailures().Read(r.Key()); err == nil {
+			r.StartError = failure.StartError
+		}
+	}
+	return r
+}
+
 // ReadEach reads many records, and calls visit for each from several goroutines.
 func (d Dir) ReadEach(keys []Key, visit func(i int, f File, err error)) {
 	inParallel(len(keys), func(i int) {

@@ -16,6 +16,8 @@ const (
 	SourceWait     Source = "wait"
 	SourceShimLost Source = "shim-lost"
 	SourceReboot   Source = "reboot"
+	// SourceStartFailed occurs only in a directory of start failures.
+	SourceStartFailed Source = "start-failed"
 )
 
 // Record converts to and from ledger.Record, which documents the fields.
@@ -37,6 +39,11 @@ type Record struct {
 	CPUTime    time.Duration
 	PeakMemory uint64
 	Source     Source
+	Identity
+	Stop         Stop
+	StopSignal   int
+	DuringOutage bool
+	StartError   string
 }
 
 // Key returns what the record's files are named after.

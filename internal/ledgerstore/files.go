@@ -26,11 +26,8 @@ func (s *Store) create(r ledgerfile.Record, hold bool) (err error) {
 	if err != nil {
 		return err
 	}
-	var file *os.File
-	if err := inDir(s.dir.Temp(), func() (err error) {
-		file, err = os.CreateTemp(s.dir.Temp(), "")
-		return err
-	}); err != nil {
+	file, err := s.createTemp()
+	if err != nil {
 		return err
 	}
 	defer file.Close()
@@ -54,6 +51,14 @@ func (s *Store) create(r ledgerfile.Record, hold bool) (err error) {
 		links = append(links, s.dir.NameLink(r.Key(), r.Name))
 	}
 	return failpoint.Around("ledger.link", func() error { return publish(file.Name(), s.dir.Record(r.Key()), links) })
+}
+
+func (s *Store) createTemp() (file *os.File, err error) {
+	err = inDir(s.dir.Temp(), func() (err error) {
+		file, err = os.CreateTemp(s.dir.Temp(), "")
+		return err
+	})
+	return file, err
 }
 
 // publish links a file under its other names, and then as the record.

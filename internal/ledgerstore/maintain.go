@@ -6,10 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,24 +15,18 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 )
 
-// Retention bounds the runs that are not held. A zero field sets no bound.
-type Retention struct {
-	// MaxAge counts from the end of a run.
-	MaxAge  time.Duration
-	MaxRuns int
-	// Spare, if set, keeps a run that has no hold, but whose task has been put back in its bundle.
-	Spare func(bundle, runID string) bool
-}
-
 // abandonedAfter is the age at which a temporary file has no writer any more.
 const abandonedAfter = time.Hour
 
 // Maintain marks and releases the runs of earlier boots, sets damaged records
 // aside, and applies retention. It reads a large ledger only when a sweep is due.
 func (s *Store) Maintain(keep Retention) (problems []error) {
-	m := maintenance{Store: s, keep: keep, now: time.Now()}
-	m.note(m.run())
-	return m.problems
+	for _, store := range []*Store{s, s.startFailures()} {
+		m := maintenance{Store: store, keep: keep, now: time.Now()}
+		m.note(m.run())
+		problems = append(problems, m.problems...)
+	}
+	return problems
 }
 
 type maintenance struct {
@@ -43,7 +35,6 @@ type maintenance struct {
 	now  time.Time
 	boot ledgerfile.Boot
 
-	mu       sync.Mutex
 	problems []error
 }
 
@@ -52,8 +43,6 @@ func (m *maintenance) note(err error) {
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		return
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
 	m.problems = append(m.problems, err)
 }
 
@@ -117,76 +106,6 @@ func (m *maintenance) markLost(k ledgerfile.Key) error {
 	})
 }
 
-// A candidate is a run that retention may take.
-type candidate struct {
-	key     ledgerfile.Key
-	bundle  string
-	endedAt time.Time
-}
-
-func (m *maintenance) sweep(last sweepNotes) error {
-	newBoot := last.BootID != m.boot.ID
-	namespaces, err := m.dir.Namespaces()
-	if err != nil {
-		return err
-	}
-	var runs []candidate
-	for _, namespace := range namespaces {
-		keys, err := m.dir.RunsWithPrefix(namespace, "")
-		m.note(err)
-		m.dir.ReadEach(keys, func(i int, f ledgerfile.File, err error) {
-			if run, ok := m.inspect(keys[i], f, err, newBoot); ok {
-				m.mu.Lock()
-				defer m.mu.Unlock()
-				runs = append(runs, run)
-			}
-		})
-	}
-	slices.SortFunc(runs, func(a, b candidate) int { return a.endedAt.Compare(b.endedAt) })
-
-	expired := 0
-	for expired < len(runs) && m.expired(runs[expired].endedAt) {
-		expired++
-	}
-	if limit := m.keep.MaxRuns; limit > 0 && len(runs)-expired > limit {
-		// A little room saves a full ledger from a sweep for every new run.
-		expired = len(runs) - (limit - limit/100)
-	}
-	for _, run := range runs[:expired] {
-		if !m.isHeld(run.key) && (m.keep.Spare == nil || !m.keep.Spare(run.bundle, run.key.RunID)) {
-			m.note(m.remove(run.key))
-		}
-	}
-	m.noteSweep(last, runs[expired:])
-	return nil
-}
-
-// inspect repairs what is amiss with one record, and says whether retention may take it.
-func (m *maintenance) inspect(k ledgerfile.Key, f ledgerfile.File, readErr error, newBoot bool) (candidate, bool) {
-	if errors.Is(readErr, ledgerfile.ErrDamaged) {
-		m.note(m.setAsideIfDamaged(k))
-		return candidate{}, false
-	}
-	if readErr != nil {
-		m.note(readErr)
-		return candidate{}, false
-	}
-	r := m.boot.Settle(f.Record)
-	if r.Ended() && !f.Ended() {
-		m.note(m.markLost(k))
-	}
-	if newBoot && r.Name != "" {
-		if err := link(m.dir.Record(k), m.dir.NameLink(k, r.Name)); !errors.Is(err, fs.ErrExist) {
-			m.note(err)
-		}
-	}
-	run := candidate{key: k, bundle: r.Bundle, endedAt: r.ExitedAt}
-	if !r.Ended() {
-		run.endedAt = r.CreatedAt
-	}
-	return run, !m.isHeld(k)
-}
-
 // isHeld errs on the side of keeping a run.
 func (m *maintenance) isHeld(k ledgerfile.Key) bool {
 	_, err := os.Lstat(m.dir.Hold(k))
@@ -207,10 +126,6 @@ func (m *maintenance) setAsideIfDamaged(k ledgerfile.Key) error {
 	})
 }
 
-func (m *maintenance) expired(t time.Time) bool {
-	return m.keep.MaxAge > 0 && m.now.Sub(t) > m.keep.MaxAge
-}
-
 // expireDamaged removes records that were set aside longer than MaxAge ago.
 func (m *maintenance) expireDamaged() {
 	names, err := ledgerfile.Entries(m.dir.Damaged())
@@ -218,7 +133,7 @@ func (m *maintenance) expireDamaged() {
 	for _, name := range names {
 		k, ok := ledgerfile.ParseKey(name)
 		nanos, err := strconv.ParseInt(strings.TrimPrefix(name, k.String()+"@"), 10, 64)
-		if !ok || err != nil || !m.expired(time.Unix(0, nanos)) || m.isHeld(k) {
+		if !ok || err != nil || !m.keep.expired(time.Unix(0, nanos), m.now) || m.isHeld(k) {
 			continue
 		}
 		if _, err := os.Lstat(m.dir.Record(k)); errors.Is(err, fs.ErrNotExist) {

@@ -12,6 +12,8 @@ import (
 const (
 	// smallLedger is the number of runs below which a sweep costs too little to put off.
 	smallLedger = 256
+	// maxUnindexed bounds the records that a reader must open, or else 1% of the runs does.
+	maxUnindexed = 1024
 	// sweepInterval bounds the time for which damage goes unnoticed.
 	sweepInterval = 24 * time.Hour
 )
@@ -27,6 +29,8 @@ type sweepNotes struct {
 	// Runs counts the runs that the sweep left and that were not held. Oldest is the first one's end.
 	Runs   int       `json:"runs"`
 	Oldest time.Time `json:"oldest"`
+	// Indexed is false after the sweep of a version that wrote no indexes.
+	Indexed bool `json:"indexed"`
 
 	releases int
 }
@@ -37,6 +41,8 @@ func (n sweepNotes) due(boot ledgerfile.Boot, keep Retention, now time.Time) boo
 	case n.BootID != boot.ID, n.MaxAge != keep.MaxAge, n.MaxRuns != keep.MaxRuns:
 		return true
 	case n.Runs < smallLedger, since < 0, since > sweepInterval:
+		return true
+	case !n.Indexed, n.releases > max(maxUnindexed, n.Runs/100):
 		return true
 	case keep.MaxRuns > 0 && runs > keep.MaxRuns:
 		return true
@@ -58,9 +64,9 @@ func (s *Store) lastSweep() sweepNotes {
 }
 
 func (m *maintenance) noteSweep(last sweepNotes, left []candidate) {
-	notes := sweepNotes{BootID: m.boot.ID, At: m.now, MaxAge: m.keep.MaxAge, MaxRuns: m.keep.MaxRuns, Runs: len(left)}
-	if len(left) > 0 {
-		notes.Oldest = left[0].endedAt
+	notes := sweepNotes{
+		BootID: m.boot.ID, At: m.now, MaxAge: m.keep.MaxAge, MaxRuns: m.keep.MaxRuns,
+		Runs: len(left), Oldest: oldest(left), Indexed: true,
 	}
 	// The sweep may have missed runs that were released while it ran.
 	tally := bytes.Repeat([]byte("."), max(0, m.lastSweep().releases-last.releases))

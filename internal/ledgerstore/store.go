@@ -15,6 +15,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/sandboxshim/sandboxshim/internal/failpoint"
 	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
@@ -125,6 +126,23 @@ func (s *Store) Discard(r ledger.Record) error {
 		return errors.Join(unlink(s.dir.NameLink(r.Key(), r.Name)), unlink(s.dir.Hold(r.Key())))
 	})
 }
+
+// NoteStartFailure records r.StartError durably. The first note of a run stands.
+func (s *Store) NoteStartFailure(r ledger.Record, at time.Time) error {
+	r.Source, r.ExitedAt, r.ExitCode, r.Signal, r.DuringOutage = ledger.SourceStartFailed, at, nil, 0, false
+	failures := s.startFailures()
+	return s.do("note the failed", r, func(r ledgerfile.Record) error {
+		err := failures.create(r, false)
+		if err == nil {
+			failures.tallyRelease()
+		} else if !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		return nil
+	})
+}
+
+func (s *Store) startFailures() *Store { return &Store{dir: s.dir.StartFailures()} }
 
 // Held returns the runs of this boot whose tasks exist. It leaves out those with
 // an unreadable record, which Maintain names.

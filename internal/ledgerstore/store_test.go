@@ -76,7 +76,7 @@ func edit(t testing.TB, path, old, replacement string) {
 // filesIn lists everything below dir but directories and the sweep's notes.
 func filesIn(t testing.TB, dir string) (files []string) {
 	require.NoError(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && !entry.IsDir() && entry.Name() != "sweep" {
+		if err == nil && !entry.IsDir() && entry.Name() != "sweep" && filepath.Base(filepath.Dir(path)) != "index" {
 			files = append(files, path)
 		}
 		return err

@@ -49,14 +49,16 @@ func plan(op *Op, result *Result) error {
 	// Docker names the owner only to a runtime with runc's name. In a user namespace, nobody could open pipes that are root's.
 	uid, gid := spec.RootOnHost()
 	t.RuntimeFixed, t.IoUID, t.IoGID = strings.Contains(options.BinaryName, "/"), cmp.Or(options.IoUID, uid), cmp.Or(options.IoGID, gid)
-	t.Name, t.SharesPids, t.CgroupsPath, t.SpecTime = spec.Name(), spec.SharesPids(), spec.Linux.CgroupsPath, SpecTime(t.Bundle)
+	t.Name, t.Identity = t.Bundle.Identify(t.ID, spec)
+	t.SharesPids, t.CgroupsPath, t.SpecTime = spec.SharesPids(), spec.Linux.CgroupsPath, SpecTime(t.Bundle)
 	t.SpoolLimit, t.LedgerDir = node.SpoolLimit, cmp.Or(node.LedgerDir, ledgerstore.DefaultDir(t.Bundle.ContainerdRoot()))
 	if t.Init.Stdio.ReadByCRI() {
 		t.SpoolLimit = node.CRISpoolLimit
 	}
 	removeStaleSpools(t.Bundle.ContainerdRoot())
 	var spoolDisk unix.Statfs_t
-	_ = unix.Statfs(t.Bundle.Work(), &spoolDisk)                                                                       // if this fails, so does spooling
+	// If this fails, so does spooling.
+	_ = unix.Statfs(t.Bundle.Work(), &spoolDisk)
 	t.SpoolTotal, t.SpoolMinFree = node.SpoolTotalLimit, node.MinFree(int64(spoolDisk.Blocks)*int64(spoolDisk.Frsize)) //nolint:unconvert // 32 bits on some machines
 	t.BootID, err = ledgerstore.BootID()
 	result.Task = t

@@ -1,6 +1,8 @@
 package disk
 
 import (
+	"time"
+
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
@@ -17,7 +19,20 @@ func reserve(op *Op, _ *Result) error {
 
 func update(op *Op, _ *Result) error { return op.store().Update(op.Task.Record()) }
 
+// noteStartFailure is worth no retry: the client has the error, and a ledger that
+// cannot be written may be the very cause.
+func noteStartFailure(op *Op) {
+	r := op.Task.Record()
+	if r.StartError = op.Task.StartError; op.Task.Failure != nil {
+		r.StartError = op.Task.Failure.Message
+	}
+	if r.StartError != "" && r.StartedAt.IsZero() {
+		_ = op.store().NoteStartFailure(r, time.Now())
+	}
+}
+
 func finish(op *Op, result *Result) error {
+	noteStartFailure(op)
 	stored, err := op.store().Finish(op.Task.Record())
 	if err == nil {
 		result.Record = &stored
@@ -25,9 +40,10 @@ func finish(op *Op, result *Result) error {
 	return err
 }
 
-// release discards a run that never had a process.
+// release discards a run that never had a process, and keeps only the reason.
 func release(op *Op, result *Result) error {
 	if !op.Task.Ran() {
+		noteStartFailure(op)
 		return op.store().Discard(op.Task.Record())
 	}
 	if !op.Task.Recorded {

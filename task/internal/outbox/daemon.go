@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/ttrpc"
@@ -34,6 +35,7 @@ type connection struct {
 	*ttrpc.Client
 	listening time.Time // when containerd made its socket
 	since     time.Time // when containerd came back, as far as is known
+	closed    atomic.Bool
 }
 
 func newDaemonLink(ctx context.Context, address string) *daemonLink {
@@ -94,13 +96,17 @@ func (d *daemonLink) connection() *connection {
 			sleep(d.ctx, pause, d.retry)
 			continue
 		}
-		since := listening
+		next := &connection{listening: listening, since: listening}
 		if pause > timeouts.EventRetryMin {
-			since = time.Now() // we have seen the outage end
+			next.since = time.Now() // we have seen the outage end
 		}
 		stop := context.AfterFunc(d.ctx, func() { _ = conn.Close() })
+		next.Client = ttrpc.NewClient(conn, ttrpc.WithOnClose(func() {
+			stop()
+			next.closed.Store(true)
+		}))
 		d.mu.Lock()
-		d.current = &connection{ttrpc.NewClient(conn, ttrpc.WithOnClose(func() { stop() })), listening, since}
+		d.current = next
 		d.mu.Unlock()
 	}
 	return nil

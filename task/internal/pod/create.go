@@ -74,7 +74,8 @@ func (r *request) beginCreate(m *api.CreateTaskRequest) (*task, error) {
 		Namespace: r.hello.Namespace, ID: m.GetID(), RunID: hex.EncodeToString(runID[:]), Bundle: bundle.Dir(m.GetBundle()),
 		CreatedAt: r.now().UTC(), Keeper: r.keeper, KeeperSocket: r.hello.Socket,
 		HasRootfs: len(m.GetRootfs()) > 0, Checkpoint: m.GetCheckpoint(), ParentCheckpoint: m.GetParentCheckpoint(),
-		Init: state.Process{Status: state.Creating, Call: r.call, Name: r.processName(), Stdio: stdioOf(m)},
+		Signals: state.Signals{Complete: true},
+		Init:    state.Process{Status: state.Creating, Call: r.call, Name: r.processName(), Stdio: stdioOf(m)},
 	}, disk.Op{Verb: disk.Plan, Data: taskapi.Marshal(m.GetOptions())}, disk.UntilDone)
 	if err == nil {
 		err = checkSize(state.Encode(planned.Task))

@@ -48,6 +48,7 @@ func (j *job) settle(pr *process, report *wire.Exited) {
 	case pr.isInit():
 		j.endTheRest(t, wasFrozen)
 		j.askKernel(t, func(k Kernel, t *state.Task) { k.Account(t, ending, report.Samples) })
+		ending.DuringOutage = j.ports.Events.WasDown(ending.At)
 		ending = j.recordExit(t, ending)
 		withhold = j.mustWithhold(t)
 		oom = t.reportOOM(t.OOM.Before+ending.OOMKills, ending.At)

@@ -61,10 +61,12 @@ func (pr *process) notLaunching() bool { return pr.Pid != 0 || pr.Status != stat
 func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
 	t := pr.task
 	fatal := pr.isInit() && signal == unix.SIGKILL && !pr.exited()
-	if fatal && !t.OOM.KillSent {
-		t.OOM.KillSent = true
+	if pr.isInit() && !pr.exited() && t.Signals.Add(signal) {
+		t.OOM.KillSent = t.OOM.KillSent || fatal
 		r.commit("kill-sent", t, save(t.init))
-		r.enforceKill(t, r.replayed)
+		if fatal {
+			r.enforceKill(t, r.replayed)
+		}
 	}
 	// Both ways have one name for the step, since a replay may find the task thawed or frozen and take the other.
 	step := "kill"

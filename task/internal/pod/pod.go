@@ -23,6 +23,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
@@ -53,6 +54,8 @@ type Ports struct {
 	Events interface {
 		Add(outbox.Event)
 		Expedite(namespace, id string)
+		// WasDown reports whether containerd was down at a recent moment.
+		WasDown(at time.Time) bool
 	}
 	Crashes interface {
 		Crashes(name string) int

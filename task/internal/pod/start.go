@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sandboxshim/sandboxshim/internal/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
@@ -162,6 +163,7 @@ func (r *request) failStart(pr *process, cause error) {
 		pr.report = nil
 	}
 	if pr.isInit() {
+		pr.task.StartError = ledgerfile.ClipError(cause.Error())
 		pr.must(state.Fail)
 	} else {
 		// Whoever waits for the exec must not wait for ever.

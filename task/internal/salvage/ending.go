@@ -90,6 +90,7 @@ func (s *salvager) readJournal() bool {
 		return false
 	}
 	s.Init.Exit = state.Observed(exited)
+	s.Signals.Complete = false // The manifest is older than the signals.
 	kernel.Account(s.Task, s.Init.Exit, exited.Samples)
 	return true
 }

@@ -23,7 +23,7 @@ const (
 func Recovered(r ledger.Record, why Recovery) *Task {
 	return &Task{
 		Namespace: r.Namespace, ID: r.ID, RunID: r.RunID, Name: r.Name, Bundle: bundle.Dir(r.Bundle),
-		BootID: r.BootID, CreatedAt: r.CreatedAt, Recovery: why,
+		BootID: r.BootID, CreatedAt: r.CreatedAt, Recovery: why, Identity: r.Identity,
 		// No config.json has this time, so the bundle is the task's only while it has the task's manifest.
 		SpecTime: r.CreatedAt,
 		Init:     Process{Status: Stopped, Pid: r.Pid, StartedAt: r.StartedAt, Exit: EndingOf(r)},

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandboxshim/sandboxshim/internal/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/proc"
 	"github.com/sandboxshim/sandboxshim/ledger"
@@ -35,6 +37,11 @@ type Task struct {
 	CreatedAt time.Time  `json:"created_at"`
 	// SpecTime is when config.json was written. It tells this run's bundle from a later one at the same path.
 	SpecTime time.Time `json:"spec_time,omitzero"`
+
+	Identity ledger.Identity `json:"identity,omitzero"`
+	Signals  Signals         `json:"signals,omitzero"`
+	// StartError is why the latest Start failed.
+	StartError string `json:"start_error,omitempty"`
 
 	Keeper       proc.Identity `json:"keeper"`
 	KeeperSocket string        `json:"keeper_socket"`
@@ -142,6 +149,8 @@ type Ending struct {
 	OOMKills   uint64        `json:"oom_kills,omitempty"`
 	CPUTime    time.Duration `json:"cpu_time,omitempty"`
 	PeakMemory uint64        `json:"peak_memory,omitempty"`
+	// DuringOutage says that containerd was down.
+	DuringOutage bool `json:"during_outage,omitempty"`
 }
 
 // ExitStatus returns the code as containerd takes it.
@@ -181,11 +190,14 @@ func (t *Task) ConsoleSocket(name string) string {
 func (t *Task) Record() ledger.Record {
 	r := ledger.Record{
 		Namespace: t.Namespace, ID: t.ID, RunID: t.RunID, Name: t.Name, Bundle: string(t.Bundle),
-		BootID: t.BootID, Pid: t.Init.Pid, CreatedAt: t.CreatedAt, StartedAt: t.Init.StartedAt,
+		BootID: t.BootID, Pid: t.Init.Pid, CreatedAt: t.CreatedAt, StartedAt: t.Init.StartedAt, Identity: t.Identity,
 	}
 	if e := t.Init.Exit; e != nil {
 		r.ExitedAt, r.ExitCode, r.Signal, r.Source = e.At, e.Code, e.Signal, e.Source
 		r.OOMKilled, r.OOMKills, r.CPUTime, r.PeakMemory = e.OOMKilled, e.OOMKills, e.CPUTime, e.PeakMemory
+		if r.DuringOutage = e.DuringOutage; e.Source == ledger.SourceWait {
+			r.Stop, r.StopSignal = t.Signals.explain(unix.Signal(e.Signal))
+		}
 	}
 	return r
 }
@@ -194,7 +206,7 @@ func (t *Task) Record() ledger.Record {
 func EndingOf(r ledger.Record) *Ending {
 	return &Ending{
 		Code: r.ExitCode, Signal: r.Signal, At: r.ExitedAt, Source: r.Source,
-		OOMKilled: r.OOMKilled, OOMKills: r.OOMKills, CPUTime: r.CPUTime, PeakMemory: r.PeakMemory,
+		OOMKilled: r.OOMKilled, OOMKills: r.OOMKills, CPUTime: r.CPUTime, PeakMemory: r.PeakMemory, DuringOutage: r.DuringOutage,
 	}
 }
 
