@@ -11,8 +11,8 @@ import (
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
-// CRI's recovery gives State 2 s, and leaves a pod NotReady if it gets no answer.
-func TestStoppedServerLeavesCRIPodsReady(t *testing.T) {
+// criNode returns a node whose CRI plugin runs pods on the runtime under test, and a function that waits for it after a restart.
+func criNode(t *testing.T) (_ *harness.Fixture, _ cri.RuntimeServiceClient, await func()) {
 	f := parallelNode(t, harness.Options{CRI: true, Namespace: "k8s.io", Config: fmt.Sprintf(`
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = %q
@@ -29,7 +29,7 @@ disable = true
 `, harness.Image, harness.Runtime())})
 	conn, err := f.Dial()
 	f.Must(err)
-	defer conn.Close()
+	t.Cleanup(func() { _ = conn.Close() })
 	runtime, images := cri.NewRuntimeServiceClient(conn), cri.NewImageServiceClient(conn)
 	image := &cri.ImageSpec{Image: harness.Image}
 	awaitCRI := func() {
@@ -39,7 +39,13 @@ disable = true
 		})
 	}
 	awaitCRI()
+	return f, runtime, awaitCRI
+}
 
+// CRI's recovery gives State 2 s, and leaves a pod NotReady if it gets no answer.
+func TestStoppedServerLeavesCRIPodsReady(t *testing.T) {
+	f, runtime, awaitCRI := criNode(t)
+	image := &cri.ImageSpec{Image: harness.Image}
 	onNode := &cri.NamespaceOption{Network: cri.NamespaceMode_NODE, Pid: cri.NamespaceMode_CONTAINER}
 	config := &cri.PodSandboxConfig{
 		Metadata: &cri.PodSandboxMetadata{Name: "pod", Namespace: "default", Uid: "1"},

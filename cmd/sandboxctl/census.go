@@ -136,7 +136,7 @@ func (c census) describeUnserved(runs []ledgerfile.Record) []keeperStatus {
 	}
 	served := c.servedPids()
 	for _, run := range runs {
-		task := control.Task{ID: run.ID, RunID: run.RunID, Pid: run.Pid, Status: statusOfRun(run)}
+		task := control.Task{ID: run.ID, RunID: run.RunID, Pid: run.Pid, Status: statusOfRun(run), Identity: run.Identity}
 		keeper := c.keeperOf(run)
 		// A keeper that is served has made or deleted this task since its server answered.
 		if !served[keeper.reportedPid] && (keeper.pid != 0 || task.Status != "stopped" && run.Pid != 0) {

@@ -47,7 +47,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 				DefaultText: "ask containerd", TakesFile: true,
 			},
 		},
-		Commands: []*cli.Command{exitsCommand(), waitCommand(), statusCommand(), upgradeCommand(), recoverCommand(), doctorCommand(), proxyCommand(), versionCommand()},
+		Commands: []*cli.Command{exitsCommand(), waitCommand(), statusCommand(), metricsCommand(), upgradeCommand(), recoverCommand(), doctorCommand(), proxyCommand(), versionCommand()},
 		Action: func(_ context.Context, cmd *cli.Command) error {
 			if cmd.Args().Present() {
 				return fmt.Errorf("unknown command %q; see 'sandboxctl --help'", cmd.Args().First())

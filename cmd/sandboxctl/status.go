@@ -1,10 +1,12 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -153,17 +155,24 @@ func (s *nodeStatus) write(w io.Writer) error {
 	t.row("Undelivered events:", s.UndeliveredEvents)
 	t.row("Spooled output:", units.BytesSize(float64(s.SpooledBytes)))
 	t.row("Ledger:", s.Ledger.summary())
+	named := slices.ContainsFunc(s.Keepers, func(k keeperStatus) bool {
+		return slices.ContainsFunc(k.Tasks, func(task control.Task) bool { return containerName(task.Identity) != "" })
+	})
 	if len(s.Keepers) > 0 {
 		t.row()
-		t.row("KEEPER", "VERSION", "SPOOLED", "NAMESPACE", "TASK", "PID", "STATUS", "EXECS")
+		header := []any{"KEEPER", "VERSION", "SPOOLED", "NAMESPACE", "TASK", "PID", "STATUS", "EXECS"}
+		if named {
+			header = append(header, "NAME")
+		}
+		t.row(header...)
 	}
 	for _, k := range s.Keepers {
-		k.writeRows(t)
+		k.writeRows(t, named)
 	}
 	return t.flush()
 }
 
-func (k keeperStatus) writeRows(t table) {
+func (k keeperStatus) writeRows(t table, named bool) {
 	// A keeper that no server describes has a dash for what only a server knows.
 	served := func(cell any) any {
 		if k.Problem != "" {
@@ -171,18 +180,21 @@ func (k keeperStatus) writeRows(t table) {
 		}
 		return cell
 	}
-	row := func(task ...any) {
+	row := func(name string, task ...any) {
 		cells := append([]any{k.Pid, served(k.Version), served(units.BytesSize(float64(k.SpooledBytes))), k.Namespace}, task...)
+		if named {
+			cells = append(cells, cmp.Or(name, "-"))
+		}
 		if k.Problem != "" {
 			cells = append(cells, "("+k.Problem+")")
 		}
 		t.row(cells...)
 	}
 	if len(k.Tasks) == 0 {
-		row("-", "-", "-", "-")
+		row("", "-", "-", "-", "-")
 	}
 	for _, task := range k.Tasks {
-		row(task.ID, task.Pid, task.Status, served(task.Execs))
+		row(containerName(task.Identity), task.ID, task.Pid, task.Status, served(task.Execs))
 	}
 }
 
