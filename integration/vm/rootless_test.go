@@ -45,7 +45,7 @@ func TestRootlessOOMUnderCrun(t *testing.T) {
 	// A stopped keeper and server read nothing before the cgroup is gone.
 	end := func(name, how string) ledger.Record {
 		id := m.asUser(`nerdctl_run --name %s --memory 32m $IMAGE await %[1]s alloc 128`, name)
-		pid := m.asUser(`nerdctl inspect --format '{{.State.Pid}}' %s`, name)
+		pid := m.sh(`pgrep -f '^/workload await %s '`, name)
 		require.Regexp(t, id+`\.scope/container$`, m.sh(`cat /proc/%s/cgroup`, pid))
 		m.sh(`pid=%s; keeper=$(ps -o ppid= -p $pid); scope=/sys/fs/cgroup$(dirname $(cut -d : -f 3 /proc/$pid/cgroup))
 			server=$(pgrep -f '^[^ ]*containerd-shim-sandbox-v2 .*serve$')
