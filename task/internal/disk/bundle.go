@@ -74,8 +74,9 @@ func inspect(op *Op, result *Result) error {
 	return nil
 }
 
+// checkBundle ignores a salvage, which the delete command does if Delete could not save the manifest in time.
 func checkBundle(op *Op, result *Result) error {
-	result.Disowned = Disowned(&op.Task)
+	result.Disowned = replaced(&op.Task)
 	return nil
 }
 
