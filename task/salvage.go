@@ -41,11 +41,17 @@ func (s *Service) salvage(ctx context.Context, tasks, unreleased []*state.Task) 
 			defer s.logs.Offer(known.Bundle.Log())()
 			// A running containerd publishes the exit itself when it loses a shim. This is
 			// asked first, since one that returns meanwhile cleans up the task without a word.
+			lost := time.Now()
 			unheard := known.Init.Pid != 0 && known.Init.Exit == nil && !s.outbox.Reachable()
 			t := salvage.Task(ctx, &s.disk, *known)
 			s.insistOnRelease(ctx, t)
 			if unheard {
-				s.outbox.Add(outbox.Event{TaskID: t.ID, Envelope: taskapi.Envelope(t, taskapi.ExitEvent(t, &t.Init), time.Now())})
+				exit := outbox.Event{TaskID: t.ID, Envelope: taskapi.Envelope(t, taskapi.ExitEvent(t, &t.Init), time.Now()), Occurred: lost}
+				if stdout := known.ClientStdout(); outbox.IsDockers(t.ID, stdout) {
+					// It has no repeats, since no Delete will come to end them.
+					exit.Docker = &outbox.DockerExit{Stdout: stdout, Wanted: ctx}
+				}
+				s.outbox.Add(exit)
 			}
 		})
 	}

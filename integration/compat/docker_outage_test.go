@@ -198,3 +198,38 @@ func TestDockerWithoutLiveRestoreHearsOfTheExitsThatItCauses(t *testing.T) {
 		outage.assertHolds(t, d.Inspect("job").FinishedAt)
 	})
 }
+
+func TestDockerRestartsOnceAfterKeepersWereKilled(t *testing.T) {
+	withEachDocker(t, func(t *testing.T, f *harness.Fixture, dockerd string) {
+		d := harness.NewDocker(f, dockerd, nil)
+		names := []string{"exited", "running"}
+		var keepers []int
+		for _, name := range names {
+			keeper, err := f.KeeperPid(d.Docker(d.RunArgs(name, "-d --restart always", "mark "+name+" pause")...))
+			f.Must(err)
+			keepers = append(keepers, keeper)
+			awaitStarts(f, name, 1)
+		}
+		exited := d.Inspect("exited").Pid
+		f.Eventually("the starts are announced", func() bool { return undeliveredEvents(f) == 0 })
+		d.StopDockerd(syscall.SIGKILL)
+		f.Down(syscall.SIGKILL)
+		f.Must(f.Signal(exited, syscall.SIGKILL))
+		f.Eventually("the exit is queued", func() bool { return undeliveredEvents(f) == 1 })
+		for _, keeper := range keepers {
+			f.Must(f.Signal(keeper, syscall.SIGKILL))
+			f.Must(f.AwaitEnd(f.Ctx, keeper))
+		}
+		f.Eventually("the server has cleaned up", func() bool { return undeliveredEvents(f) >= 2 })
+		require.Equal(t, 1, f.Recover())
+		f.Up()
+		f.Eventually("only the recovered exit is left", func() bool { return undeliveredEvents(f) <= 1 })
+
+		d.StartDockerd()
+		for _, name := range names {
+			awaitStarts(f, name, 2)
+		}
+		f.Must(f.SyncEvents(f.Ctx))
+		assert.Empty(t, initExits(f.Events.All()), "exits were announced although no dockerd had restored")
+	})
+}

@@ -32,6 +32,7 @@ type DockerExit struct {
 	// Started is when the process started. dockerd was connected to containerd then.
 	Started time.Time
 	// Repeat is what a repeat consists of: the exit, after any event that explains it.
+	// If it is empty, the event has one turn, and Over is not called.
 	Repeat []*types.Envelope
 	// Wanted ends when the process is being deleted.
 	Wanted context.Context

@@ -118,7 +118,7 @@ func (o *Outbox) drain(key taskKey, q *queue, e *Event) {
 		delivered := e.Delivered
 		delete(q.byKey, e.Key)
 		o.mu.Unlock()
-		if e.Docker != nil && !e.repeated {
+		if e.Docker != nil && len(e.Docker.Repeat) > 0 && !e.repeated {
 			o.reminding.Add(1)
 			go o.remind(e)
 		}

@@ -185,7 +185,8 @@ func (s *search) examine(ctx context.Context, workDir string, runs []run) error 
 // judgesForItself reports whether the task is CRI's or dockerd's. Finding no task,
 // they say that the exit is unknown. They would take a task's 255 for the program's own.
 func judgesForItself(t *state.Task) bool {
-	return t.Name == "" && (t.Namespace == "k8s.io" || t.Namespace == "moby")
+	// Docker's containers have names. In CRI's namespace only nerdctl's do.
+	return t.Namespace == "moby" || t.Namespace == "k8s.io" && t.Name == ""
 }
 
 // runOf returns the run of an ID's last task, or nil. That task may have been
