@@ -43,7 +43,8 @@ func BenchmarkLargeLedger(b *testing.B) {
 		ledgertest.Put(b, dir, ledgertest.Exited(b, ledgertest.HexID("new", i), 0, time.Now().Add(time.Duration(i-size/100)*time.Second)))
 	}
 	for _, c := range [][]string{
-		{"since", "exits", "--since", "1m"}, {"tail", "exits", "--tail", "20"}, {"metrics", "metrics"}, {"all", "exits", "--all-namespaces"},
+		{"since", "exits", "-A", "--since", "1m"}, {"tail", "exits", "-A", "--tail", "20"},
+		{"metrics", "metrics"}, {"all", "exits", "--all-namespaces"},
 	} {
 		b.Run(c[0], func(b *testing.B) {
 			for b.Loop() {
