@@ -199,6 +199,7 @@ func (r *request) markDeleted(t *task) error {
 	}
 	t.Init.Call, t.Init.Exit = r.call, cmp.Or(t.Init.Exit, state.Unknown(r.now()))
 	r.answerWaiters(t.init)
+	r.collected(t.init) // a task that never started has exited since this request began
 	reply := taskapi.Delete(&t.Init)
 	r.commit("deleted", t, save(t.init), keepLoadable(t), t.reportRecoveredOOM(), publish(&events.TaskDelete{
 		ContainerID: t.ID, Pid: reply.GetPid(), ExitStatus: reply.GetExitStatus(), ExitedAt: reply.GetExitedAt(),

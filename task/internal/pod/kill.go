@@ -89,6 +89,9 @@ func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
 		}
 	}
 	_, err := r.step(t, "signal", &wire.Signal{Call: r.call, Step: step, Process: pr.Name, Signal: uint32(signal)})
+	if fatal && step == "signal" && errdefs.IsNotFound(err) {
+		return nil // enforceKill was quicker
+	}
 	return err
 }
 

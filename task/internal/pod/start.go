@@ -49,10 +49,10 @@ func (r *request) start(*api.StartRequest) (proto.Message, error) {
 			r.recordProgress(t, started)
 		}
 	}
-	switch refusal := pr.Status.Allows(state.Succeed); {
-	case refusal != nil: // an exec whose task was deleted meanwhile
+	switch {
+	case pr.Status == state.Deleted || t.Init.Status == state.Deleted: // an exec whose task was deleted meanwhile
 		r.release(pr)
-		return nil, refusal
+		return nil, state.Deleted.Allows(state.Start)
 	case result == nil:
 		r.failStart(pr, err)
 	default:
