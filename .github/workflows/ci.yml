@@ -24,7 +24,7 @@ jobs:
           - {runner: ubuntu-24.04, targets: lint}
           - {runner: ubuntu-24.04, targets: test demo}
           - {runner: ubuntu-24.04-arm, targets: test demo}
-          - {runner: ubuntu-24.04, targets: test-released}
+          - {runner: ubuntu-24.04, targets: test-released test-alerts}
           - {runner: ubuntu-24.04, targets: compat-packages test-compat conformance}
           - {runner: ubuntu-24.04, targets: compat-packages test-kubernetes TESTFLAGS=-short}
           - {runner: ubuntu-24.04, targets: install-test-packages test-install}

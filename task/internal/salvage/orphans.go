@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -186,7 +187,8 @@ func (s *search) examine(ctx context.Context, workDir string, runs []run) error 
 // they say that the exit is unknown. They would take a task's 255 for the program's own.
 func judgesForItself(t *state.Task) bool {
 	// Docker's containers have names. In CRI's namespace only nerdctl's do.
-	return t.Namespace == "moby" || t.Namespace == "k8s.io" && t.Name == ""
+	// With --userns-remap its namespace is moby-UID.GID.
+	return t.Namespace == "moby" || strings.HasPrefix(t.Namespace, "moby-") || t.Namespace == "k8s.io" && t.Name == ""
 }
 
 // runOf returns the run of an ID's last task, or nil. That task may have been
