@@ -21,7 +21,7 @@ func deleteTask(ctx context.Context, in invocation) error {
 	}
 	exit, socket := task.Salvage(ctx, in.namespace, in.id)
 	if socket != "" {
-		nudge(ctx, socket, in.id)
+		tellKeeper(ctx, socket, in.id)
 	} else if address, err := os.ReadFile(addressFile); err == nil {
 		socket = strings.TrimPrefix(string(address), "unix://")
 	}
@@ -36,9 +36,9 @@ func deleteTask(ctx context.Context, in invocation) error {
 	return err
 }
 
-// nudge tells a keeper that is alive after all. Its server then finds the task cleaned up.
-func nudge(ctx context.Context, socket, id string) {
-	ctx, cancel := context.WithTimeout(ctx, timeouts.KeeperNudge)
+// tellKeeper tells a keeper that is alive after all. Its server then finds the task cleaned up.
+func tellKeeper(ctx context.Context, socket, id string) {
+	ctx, cancel := context.WithTimeout(ctx, timeouts.TellKeeper)
 	defer cancel()
 	if client, err := dialKeeper(socket); err == nil {
 		defer client.Close()

@@ -34,7 +34,7 @@ func (s *Service) salvage(ctx context.Context, tasks, unreleased []*state.Task) 
 	var salvaging sync.WaitGroup
 	defer salvaging.Wait()
 	for _, t := range unreleased {
-		s.insistOnRelease(ctx, t)
+		s.retryRelease(ctx, t)
 	}
 	for _, known := range tasks {
 		salvaging.Go(func() {
@@ -42,10 +42,10 @@ func (s *Service) salvage(ctx context.Context, tasks, unreleased []*state.Task) 
 			// A running containerd publishes the exit itself when it loses a shim. This is
 			// asked first, since one that returns meanwhile cleans up the task without a word.
 			lost := time.Now()
-			unheard := known.Init.Pid != 0 && known.Init.Exit == nil && !s.outbox.Reachable()
+			mustPublish := known.Init.Pid != 0 && known.Init.Exit == nil && !s.outbox.Reachable()
 			t := salvage.Task(ctx, &s.disk, *known)
-			s.insistOnRelease(ctx, t)
-			if unheard {
+			s.retryRelease(ctx, t)
+			if mustPublish {
 				exit := outbox.Event{TaskID: t.ID, Envelope: taskapi.Envelope(t, taskapi.ExitEvent(t, &t.Init), time.Now()), Occurred: lost}
 				if stdout := known.ClientStdout(); outbox.IsDockers(t.ID, stdout) {
 					// It has no repeats, since no Delete will come to end them.
@@ -57,11 +57,11 @@ func (s *Service) salvage(ctx context.Context, tasks, unreleased []*state.Task) 
 	}
 }
 
-func (s *Service) insistOnRelease(ctx context.Context, t *state.Task) {
+func (s *Service) retryRelease(ctx context.Context, t *state.Task) {
 	s.ledgerWork.Add(1)
 	go func() {
 		defer s.ledgerWork.Add(-1)
-		for pause := timeouts.DiskRetryMin; ; pause = min(2*pause, timeouts.DiskRetryMax) {
+		for pause := timeouts.MinDiskRetry; ; pause = min(2*pause, timeouts.MaxDiskRetry) {
 			if _, err := s.disk.Await(ctx, disk.Op{Verb: disk.Release, Task: *t}, disk.UntilDone); err == nil {
 				return
 			}

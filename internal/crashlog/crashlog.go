@@ -64,7 +64,7 @@ func Open(path string) (l *Log, pause time.Duration) {
 		h.ShortLives = 0
 	}
 	if doublings := h.ShortLives - freeRestarts; doublings > 0 {
-		pause = min(timeouts.RestartMin<<min(doublings, 16), timeouts.RestartMax)
+		pause = min(timeouts.MinRestartPause<<min(doublings, 16), timeouts.MaxRestartPause)
 	}
 	h.ServingSince = time.Now().Add(pause)
 	l.save()

@@ -48,7 +48,7 @@ func TestRestartsBackOffUntilAServerLives(t *testing.T) {
 		}
 		assert.Zero(t, pauses[freeRestarts])
 		assert.IsNonDecreasing(t, pauses)
-		assert.Equal(t, timeouts.RestartMax, pauses[99])
+		assert.Equal(t, timeouts.MaxRestartPause, pauses[99])
 
 		time.Sleep(timeouts.ShortLife + 1)
 		_, pause := Open(path)

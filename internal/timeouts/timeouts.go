@@ -70,8 +70,8 @@ const (
 	// Docker 26 acts on every copy, so one that has heard must have called Delete by then.
 	DockerRepeat = 10 * time.Second
 	// The pause after containerd refuses a connection or an event grows between these.
-	EventRetryMin = 10 * time.Millisecond
-	EventRetryMax = 500 * time.Millisecond
+	MinEventRetry = 10 * time.Millisecond
+	MaxEventRetry = 500 * time.Millisecond
 )
 
 // Disks.
@@ -79,8 +79,8 @@ const (
 	// DiskStall is how long a client is kept waiting for the ledger's disk.
 	DiskStall = time.Second
 	// The pause before a failed ledger write is retried grows between these.
-	DiskRetryMin = 100 * time.Millisecond
-	DiskRetryMax = 2 * time.Second
+	MinDiskRetry = 100 * time.Millisecond
+	MaxDiskRetry = 2 * time.Second
 	// WorkerCheck is the interval at which a disk worker that owes a result is
 	// checked for having been stopped or killed.
 	WorkerCheck = 100 * time.Millisecond
@@ -98,8 +98,8 @@ const (
 	KeeperDeath = time.Second
 	// DeleteCommand fits into the 5 s after which containerd kills the delete command.
 	DeleteCommand = 4 * time.Second
-	// KeeperNudge is the part of those 5 s for telling a keeper that is alive after all.
-	KeeperNudge = 250 * time.Millisecond
+	// TellKeeper is the part of those 5 s for telling a keeper that is alive after all.
+	TellKeeper = 250 * time.Millisecond
 	// Salvage is the same for a server, which nobody waits for, and leaves time for slow hooks.
 	Salvage = 30 * time.Second
 	// SalvageRecord is the part of either limit that is kept for recording the exit.
@@ -134,8 +134,8 @@ const (
 	ShortLife = 250 * time.Millisecond
 	// The pause of a server that starts in a crash loop grows between these. A
 	// keeper kills a server that sleeps for 3.5 s.
-	RestartMin = 10 * time.Millisecond
-	RestartMax = time.Second
+	MinRestartPause = 10 * time.Millisecond
+	MaxRestartPause = time.Second
 	// CrashRetry is the pause before work is replayed, for each crash that it has
 	// caused. Other pods are served meanwhile.
 	CrashRetry = 250 * time.Millisecond

@@ -84,7 +84,7 @@ func (d *daemonLink) dialAny() (net.Conn, time.Time) {
 func (d *daemonLink) connection() *connection {
 	d.dialing <- struct{}{}
 	defer func() { <-d.dialing }()
-	for pause := timeouts.EventRetryMin; d.ctx.Err() == nil; pause = min(2*pause, timeouts.EventRetryMax) {
+	for pause := timeouts.MinEventRetry; d.ctx.Err() == nil; pause = min(2*pause, timeouts.MaxEventRetry) {
 		d.mu.Lock()
 		current := d.current
 		d.mu.Unlock()
@@ -97,7 +97,7 @@ func (d *daemonLink) connection() *connection {
 			continue
 		}
 		next := &connection{listening: listening, since: listening}
-		if pause > timeouts.EventRetryMin {
+		if pause > timeouts.MinEventRetry {
 			next.since = time.Now() // we have seen the outage end
 		}
 		stop := context.AfterFunc(d.ctx, func() { _ = conn.Close() })

@@ -140,7 +140,7 @@ func (o *Outbox) drain(key taskKey, q *queue, e *Event) {
 // the outbox ends first. It sets no timeout: a stopped containerd would only get
 // duplicates when it woke.
 func (o *Outbox) deliver(e *Event, expedited <-chan struct{}) bool {
-	for pause := timeouts.EventRetryMin; ; pause = min(2*pause, timeouts.EventRetryMax) {
+	for pause := timeouts.MinEventRetry; ; pause = min(2*pause, timeouts.MaxEventRetry) {
 		conn := o.connection()
 		if conn == nil {
 			return false

@@ -112,7 +112,7 @@ func TestBacklogOutlastsAnOutageAndWaitsForSubscribers(t *testing.T) {
 		assert.Equal(t, 3, o.Len())
 
 		d.set(func() { d.down = false })
-		assert.Empty(t, d.after(timeouts.EventRetryMax))
+		assert.Empty(t, d.after(timeouts.MaxEventRetry))
 		add("new", "new create")
 		assert.Equal(t, []string{"new create"}, d.after(0), "a task with no backlog is not held")
 		all := d.after(timeouts.Subscribers)
@@ -189,7 +189,7 @@ func TestEventsFollowContainerdToANewAddress(t *testing.T) {
 		add("old", "exit")
 		assert.Empty(t, d.after(time.Minute))
 		o.AddAddress("second", 1)
-		assert.Equal(t, []string{"exit"}, d.after(timeouts.EventRetryMax+timeouts.Subscribers))
+		assert.Equal(t, []string{"exit"}, d.after(timeouts.MaxEventRetry+timeouts.Subscribers))
 	})
 }
 

@@ -34,7 +34,7 @@ func (r *request) checkpoint(m *api.CheckpointTaskRequest) (proto.Message, error
 			return nil, fmt.Errorf("checkpoint options: %w: %w", err, errdefs.ErrInvalidArgument)
 		}
 	}
-	work := cmp.Or(o.GetWorkPath(), filepath.Join(r.surroundings(t).WorkDir, "criu-work"))
+	work := cmp.Or(o.GetWorkPath(), filepath.Join(r.inspect(t).WorkDir, "criu-work"))
 	if _, err = r.runRuntime(t, append(checkpointArgs(m.GetPath(), work, o), t.ID)...); err != nil {
 		kept := t.Bundle.Join("criu-dump.log")
 		keep := disk.Op{Verb: disk.CopyFile, Paths: []string{filepath.Join(work, "dump.log"), kept}}
@@ -73,9 +73,9 @@ func checkpointArgs(image, work string, o *options.CheckpointOptions) []string {
 
 // restoreCheckpoint starts a task from its checkpoint. The result is nil if it fails.
 func (r *request) restoreCheckpoint(t *task) (*wire.Result, error) {
-	around := r.surroundings(t)
-	result, err := r.launch(t.init, around, appendFlags(append(t.createArgs("restore"), "--detach", "--no-subreaper"),
-		"--image-path", t.Checkpoint, "--work-path", cmp.Or(t.Runtime.CriuWorkPath, around.WorkDir), "--parent-path", t.ParentCheckpoint))
+	found := r.inspect(t)
+	result, err := r.launch(t.init, found, appendFlags(append(t.createArgs("restore"), "--detach", "--no-subreaper"),
+		"--image-path", t.Checkpoint, "--work-path", cmp.Or(t.Runtime.CriuWorkPath, found.WorkDir), "--parent-path", t.ParentCheckpoint))
 	if err != nil {
 		return nil, err
 	}

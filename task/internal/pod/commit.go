@@ -36,13 +36,13 @@ type commit struct {
 	events []outbox.Event
 }
 
-// A part is one thing that a commit does.
-type part func(*commit)
+// A commitItem is one thing that a commit does.
+type commitItem func(*commit)
 
 // commit sends a change of a task to the keeper. There is no acknowledgement to
 // wait for: the keeper applies all that is in its socket, in order, before it
 // talks to another server.
-func (p *Pod) commit(name string, t *task, parts ...part) {
+func (p *Pod) commit(name string, t *task, parts ...commitItem) {
 	c := commit{pod: p, task: t}
 	for _, add := range parts {
 		if add != nil {
@@ -58,7 +58,7 @@ func (p *Pod) commit(name string, t *task, parts ...part) {
 }
 
 // save stores a process, and for init the task with it.
-func save(pr *process) part {
+func save(pr *process) commitItem {
 	return func(c *commit) {
 		record := wire.Record{Key: pr.recordKey()}
 		if pr.isInit() {
@@ -71,7 +71,7 @@ func save(pr *process) part {
 }
 
 // erase removes the record of a process.
-func erase(pr *process) part {
+func erase(pr *process) commitItem {
 	return func(c *commit) {
 		c.Records, c.Answers = append(c.Records, wire.Record{Key: pr.recordKey()}), append(c.Answers, c.pod.answers(pr, false)...)
 	}
@@ -106,7 +106,7 @@ func (p *Pod) answers(pr *process, give bool) []wire.Answer {
 // commitFreeze commits a change of init that also shows in its execs' State. A
 // task may have more execs than a commit can hold. So their stored replies are
 // withdrawn first and given again afterwards, and a crash leaves none that is wrong.
-func (p *Pod) commitFreeze(name string, t *task, parts ...part) {
+func (p *Pod) commitFreeze(name string, t *task, parts ...commitItem) {
 	execs := t.sortedExecs()
 	setAnswers := func(give bool) {
 		for _, pr := range execs {
@@ -121,10 +121,10 @@ func (p *Pod) commitFreeze(name string, t *task, parts ...part) {
 }
 
 // publish adds an event that tells of the present.
-func publish(event proto.Message) part { return publishPast(event, time.Time{}) }
+func publish(event proto.Message) commitItem { return publishPast(event, time.Time{}) }
 
 // publishPast adds an event for something that may have occurred long ago.
-func publishPast(event proto.Message, occurred time.Time) part {
+func publishPast(event proto.Message, occurred time.Time) commitItem {
 	return func(c *commit) {
 		p, t := c.pod, c.task
 		p.lastEvent++
@@ -156,7 +156,7 @@ func (p *Pod) event(key, id string, envelope *types.Envelope, occurred time.Time
 func (p *Pod) eraseEvent(key string) { p.send(&wire.Commit{Records: []wire.Record{{Key: key}}}) }
 
 // answer adds the answer to the request.
-func (r *request) answer(reply proto.Message, err error) part {
+func (r *request) answer(reply proto.Message, err error) commitItem {
 	return func(c *commit) {
 		delete(r.requests, r.call)
 		c.Call, c.Response = r.call, taskapi.Encode(reply, err)

@@ -46,7 +46,7 @@ func (r *request) create(m *api.CreateTaskRequest) (proto.Message, error) {
 // beginCreate commits the task before anything is made for it, or returns the
 // one that an earlier server committed.
 func (r *request) beginCreate(m *api.CreateTaskRequest) (*task, error) {
-	if init := r.hasBegun(); init != nil {
+	if init := r.begunProcess(); init != nil {
 		return init.task, nil
 	}
 	if t := r.tasks[m.GetID()]; t != nil && t.isTombstone() {
@@ -90,7 +90,7 @@ func (r *request) beginCreate(m *api.CreateTaskRequest) (*task, error) {
 
 // build makes the container and answers the request.
 func (r *request) build(t *task, m *api.CreateTaskRequest) (err error) {
-	if r.condemned() {
+	if r.causesCrashes() {
 		return errCrashes
 	}
 	if !t.Mounted {
@@ -100,7 +100,7 @@ func (r *request) build(t *task, m *api.CreateTaskRequest) (err error) {
 	}
 	var pid uint32
 	if t.Checkpoint == "" {
-		result, err := r.launch(t.init, r.surroundings(t), t.createArgs("create"))
+		result, err := r.launch(t.init, r.inspect(t), t.createArgs("create"))
 		if err != nil {
 			return err
 		}
@@ -171,7 +171,7 @@ func (j *job) rollBack(t *task) {
 		j.askKernel(t, func(k Kernel, t *state.Task) { k.KillHalfMade(t, known) })
 		released.await(j, timeouts.CleanUp)
 		// Without --force, which could kill another's container of the same ID. Ours never started.
-		if _, err := j.runUnasked(t, timeouts.CleanUp, "delete", t.ID); !errdefs.IsNotFound(err) {
+		if _, err := j.runOutsideRequest(t, timeouts.CleanUp, "delete", t.ID); !errdefs.IsNotFound(err) {
 			errs = append(errs, err)
 		}
 		j.askKernel(t, Kernel.RemoveCgroup)

@@ -73,7 +73,7 @@ func (r *request) delete(*api.DeleteRequest) (proto.Message, error) {
 
 // claimForDelete returns the process once the request has its turn and may delete it.
 func (r *request) claimForDelete() (*process, error) {
-	if pr := r.hasBegun(); pr != nil {
+	if pr := r.begunProcess(); pr != nil {
 		return pr, nil
 	}
 	if t := r.tasks[r.address.ID]; t != nil && r.address.ExecID == "" {
@@ -116,7 +116,7 @@ func (r *request) destroy(t *task) error {
 	err := r.removeContainer(t)
 	// Somebody has frozen its cgroup, and the runtime takes it to be running.
 	if err != nil && strings.Contains(err.Error(), "not stopped: paused") {
-		_, err = r.runUnasked(t, timeouts.CleanUp, "delete", "--force", t.ID)
+		_, err = r.runOutsideRequest(t, timeouts.CleanUp, "delete", "--force", t.ID)
 	}
 	lostTrack := errdefs.IsNotFound(err)
 	if err != nil && !lostTrack {
@@ -139,13 +139,13 @@ func (r *request) destroy(t *task) error {
 
 // removeContainer runs the runtime's delete command, whose poststop hooks may be
 // slow. The command outlasts a caller that runs out of time, and a retry joins it.
-// So that a hung one is replaced, the keeper kills it after half as long again as
+// So that a hung one is replaced, the keeper kills it after 1.5 times the time that
 // its caller had. Each later run gets twice as long.
 func (r *request) removeContainer(t *task) error {
 	defer failpoint.ReachFor(t.ID, "runtime.delete.after")
 	for ours := false; ; {
 		if t.removal == nil {
-			run := r.command(t, r.surroundings(t), "delete", t.ID)
+			run := r.command(t, r.inspect(t), "delete", t.ID)
 			if !r.deadline.IsZero() {
 				run.Timeout = max(r.deadline.Sub(r.now())*3/2, timeouts.CleanUp) << min(t.removalTimeouts, 8)
 			}
@@ -210,7 +210,7 @@ func (r *request) markDeleted(t *task) error {
 // remove forgets a process, and for init its task. Each exec has a commit of its
 // own, since a task may have any number. Waiters are answered first: one that was
 // replayed after the removal would find no process.
-func (p *Pod) remove(name string, pr *process, also part) {
+func (p *Pod) remove(name string, pr *process, also commitItem) {
 	t := pr.task
 	if p.tasks[t.ID] != t || !pr.isInit() && t.execs[pr.ExecID] != pr {
 		p.commit(name, t, also) // it has gone with its task, whose ID may be in use again
@@ -246,7 +246,7 @@ func (p *Pod) discardExecs(t *task) {
 // too slow for a starting containerd.
 func (j *job) forgetIfDisowned(t *task) {
 	stopped := func() bool { return t.init.ended() && t.isVisible() }
-	if !stopped() || !j.surroundings(t).Disowned || !stopped() {
+	if !stopped() || !j.inspect(t).Disowned || !stopped() {
 		return
 	}
 	if j.releaseRecord(t); stopped() {

@@ -40,13 +40,13 @@ func (j *job) settle(pr *process, report *wire.Exited) {
 	j.backOff()
 
 	name, ending := "exited", state.Observed(report)
-	var oom part
+	var oom commitItem
 	withhold := false
 	switch {
-	case j.condemned():
+	case j.causesCrashes():
 		name = "exited-unrecorded"
 	case pr.isInit():
-		j.endTheRest(t, wasFrozen)
+		j.killRemaining(t, wasFrozen)
 		j.askKernel(t, func(k Kernel, t *state.Task) { k.Account(t, ending, report.Samples) })
 		ending.DuringOutage = j.ports.Events.WasDown(ending.At)
 		ending = j.recordExit(t, ending)
@@ -84,15 +84,15 @@ func (j *job) settle(pr *process, report *wire.Exited) {
 	}
 }
 
-// endTheRest makes init the last process of its container to exit.
-func (j *job) endTheRest(t *task, wasFrozen bool) {
+// killRemaining makes init the last process of its container to exit.
+func (j *job) killRemaining(t *task, wasFrozen bool) {
 	if wasFrozen {
 		// The runtime has usually thawed the cgroup to kill init, and then refuses.
-		_, _ = j.runUnasked(t, timeouts.CleanUp, "resume", t.ID)
+		_, _ = j.runOutsideRequest(t, timeouts.CleanUp, "resume", t.ID)
 	}
 	// In a pid namespace of its own, the kernel has killed the rest.
-	if t.SharesPids && !j.surroundings(t).Disowned {
-		_, err := j.runUnasked(t, timeouts.CleanUp, "kill", "--all", t.ID, "9")
+	if t.SharesPids && !j.inspect(t).Disowned {
+		_, err := j.runOutsideRequest(t, timeouts.CleanUp, "kill", "--all", t.ID, "9")
 		if err != nil && !errdefs.IsNotFound(err) {
 			t.log.WithError(err).Warn("kill what init left behind")
 		}
@@ -120,7 +120,7 @@ func (p *Pod) afterExit(t *task, replayed bool) {
 		p.discloseOnceRead(t, replayed)
 	}
 	if !t.Recorded {
-		p.insistOnExit(t, replayed)
+		p.retryExitRecord(t, replayed)
 	}
 }
 

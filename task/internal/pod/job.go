@@ -21,7 +21,7 @@ const maxCrashes = 3
 
 var errCrashes = fmt.Errorf("the server crashed whenever it handled this request: %w", errdefs.ErrAborted)
 
-// forever is the limit of a wait that only the job's end cuts short.
+// forever is the limit of a wait that ends only at the job's deadline or cancellation.
 const forever time.Duration = 0
 
 // job is a request, the settling of an exit, or other work of a pod that may wait.
@@ -57,7 +57,7 @@ func (j *job) run(name string, work func()) {
 func (p *Pod) background(name string, t *state.Task, replayed bool, work func(*job)) {
 	j := &job{Pod: p, replayed: replayed}
 	j.run(name+" of run "+t.RunID, func() {
-		if j.backOff(); j.condemned() {
+		if j.backOff(); j.causesCrashes() {
 			p.ports.Log.WithField("id", t.ID).Errorf("the task's %s crashes the server, and is left out", name)
 			return
 		}
@@ -65,12 +65,12 @@ func (p *Pod) background(name string, t *state.Task, replayed bool, work func(*j
 	})
 }
 
-// condemned reports whether the job has been found to crash the server.
-func (j *job) condemned() bool { return j.crashes >= maxCrashes }
+// causesCrashes reports whether the job has been found to crash the server.
+func (j *job) causesCrashes() bool { return j.crashes >= maxCrashes }
 
 // backOff lets other pods be served before a job that has crashed the server is tried again.
 func (j *job) backOff() {
-	if j.crashes > 0 && !j.condemned() {
+	if j.crashes > 0 && !j.causesCrashes() {
 		j.detached().sleep(time.Duration(j.crashes) * timeouts.CrashRetry)
 	}
 }
@@ -106,7 +106,7 @@ func (j *job) err() error {
 }
 
 // await waits until done reports true, the limit passes or the job's time is up.
-// It returns done's last word. cond is signalled when that may have changed.
+// It returns what done then reports. cond is signalled when that may have changed.
 func (j *job) await(limit time.Duration, cond *loop.Cond, done func() bool) bool {
 	until := j.deadline
 	if end := j.now().Add(limit); limit != forever && (until.IsZero() || end.Before(until)) {

@@ -21,7 +21,7 @@ func (r *request) kill(m *api.KillRequest) (proto.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.await(forever, &pr.changed, pr.notLaunching)
+	r.await(forever, &pr.changed, pr.launchIsOver)
 
 	signal, all := unix.Signal(m.GetSignal()), m.GetAll() && pr.isInit()
 	switch {
@@ -55,8 +55,8 @@ func (r *request) kill(m *api.KillRequest) (proto.Message, error) {
 	return empty, nil // runc too says that signalling all of no processes has succeeded
 }
 
-// notLaunching reports false while the runtime is making a process whose pid is not yet known.
-func (pr *process) notLaunching() bool { return pr.Pid != 0 || pr.Status != state.Starting }
+// launchIsOver reports false while the runtime is making a process whose pid is not yet known.
+func (pr *process) launchIsOver() bool { return pr.Pid != 0 || pr.Status != state.Starting }
 
 func (r *request) signal(pr *process, signal unix.Signal, all bool) error {
 	t := pr.task

@@ -22,16 +22,16 @@ func (r *request) processName() string { return strconv.FormatUint(r.call, 10) }
 
 // launch has the keeper connect a process's stdio and run the runtime command
 // that creates it. It appends the flags for both, and the container's ID.
-func (r *request) launch(pr *process, around disk.Result, args []string) (*wire.Result, error) {
+func (r *request) launch(pr *process, found disk.Result, args []string) (*wire.Result, error) {
 	t := pr.task
 	stdio, preparation := planStdio(&t.Task, pr.Process)
-	stdio.SpoolDir = around.WorkDir
+	stdio.SpoolDir = found.WorkDir
 	m := &wire.Launch{Process: pr.Name, PidFile: t.PidFile(pr.Process), Stdio: stdio}
 	args = append(args, "--pid-file", m.PidFile)
 	if stdio.ConsoleSocket != "" {
 		args = append(args, "--console-socket", stdio.ConsoleSocket)
 	}
-	m.Run = *r.command(t, around, append(args, t.ID)...)
+	m.Run = *r.command(t, found, append(args, t.ID)...)
 
 	var temporary []string
 	if pr.isInit() {

@@ -39,9 +39,9 @@ func (t *task) logLedgerFault(verb disk.Verb, err error) {
 	}
 }
 
-// insist repeats a write until it succeeds or is no longer wanted, and reports which.
-func (j *job) insist(t *state.Task, verb disk.Verb, wanted func() bool) bool {
-	for pause := timeouts.DiskRetryMin; wanted(); pause = min(2*pause, timeouts.DiskRetryMax) {
+// retryWrite repeats a write until it succeeds or is no longer wanted, and reports which.
+func (j *job) retryWrite(t *state.Task, verb disk.Verb, wanted func() bool) bool {
+	for pause := timeouts.MinDiskRetry; wanted(); pause = min(2*pause, timeouts.MaxDiskRetry) {
 		if _, err := j.doDisk(t, disk.Op{Verb: verb}, disk.UntilDone); err == nil {
 			j.ports.Log.WithField("id", t.ID).Infof("%s has now succeeded", verb)
 			return true
@@ -51,10 +51,10 @@ func (j *job) insist(t *state.Task, verb disk.Verb, wanted func() bool) bool {
 	return false
 }
 
-// insistOnExit goes on until the task is deleted, when releaseRecord takes over.
-func (p *Pod) insistOnExit(t *task, replayed bool) {
+// retryExitRecord goes on until the task is deleted, when releaseRecord takes over.
+func (p *Pod) retryExitRecord(t *task, replayed bool) {
 	p.background("record", &t.Task, replayed, func(j *job) {
-		if t.Ran() && j.insist(&t.Task, disk.Finish, t.isVisible) && t.isVisible() {
+		if t.Ran() && j.retryWrite(&t.Task, disk.Finish, t.isVisible) && t.isVisible() {
 			t.Recorded = true
 			j.commit("recorded", t, save(t.init))
 		}
@@ -76,13 +76,13 @@ func (j *job) releaseRecord(t *task) {
 		j.commit("unreleased", t, func(c *commit) {
 			c.Records = []wire.Record{{Key: unreleasedKey(&held), Value: state.Encode(&held)}}
 		})
-		j.insistOnRelease(&held, j.replayed)
+		j.retryRelease(&held, j.replayed)
 	}
 }
 
-func (p *Pod) insistOnRelease(t *state.Task, replayed bool) {
+func (p *Pod) retryRelease(t *state.Task, replayed bool) {
 	p.background("release", t, replayed, func(j *job) {
-		j.insist(t, disk.Release, func() bool { return true })
+		j.retryWrite(t, disk.Release, func() bool { return true })
 		delete(p.unreleased, t.RunID)
 		p.send(&wire.Commit{Records: []wire.Record{{Key: unreleasedKey(t)}}})
 	})

@@ -76,7 +76,7 @@ func (j *job) checkOOM(t *task) (open bool) {
 }
 
 // reportOOM returns an event if the count of kills has risen, and else nil.
-func (t *task) reportOOM(kills uint64, occurred time.Time) part {
+func (t *task) reportOOM(kills uint64, occurred time.Time) commitItem {
 	if kills <= t.OOM.Reported {
 		return nil
 	}

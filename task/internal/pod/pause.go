@@ -13,7 +13,7 @@ import (
 )
 
 func (r *request) pause(*api.PauseRequest) (proto.Message, error) {
-	init := r.hasBegun()
+	init := r.begunProcess()
 	if init == nil {
 		t, err := r.taskThatAllows(state.Pause)
 		if err != nil {
@@ -26,9 +26,9 @@ func (r *request) pause(*api.PauseRequest) (proto.Message, error) {
 	t := init.task
 	_, err := r.runRuntime(t, "pause", t.ID)
 	if errors.Is(err, errInterrupted) {
-		_, _ = r.runUnasked(t, timeouts.CleanUp, "resume", t.ID)
+		_, _ = r.runOutsideRequest(t, timeouts.CleanUp, "resume", t.ID)
 	}
-	var event part
+	var event commitItem
 	switch {
 	case init.Status != state.Pausing: // it has exited meanwhile
 		return nil, init.Status.Allows(state.Pause)

@@ -34,29 +34,29 @@ func (r *request) recover(m *api.CreateTaskRequest) (proto.Message, error) {
 	t := r.addTask(s)
 	// A client that outlasted the keeper may be waiting for the events. After a
 	// reboot none is, and dockerd would restart a container twice if they met its start.
-	var oom, exit part
+	var oom, exit commitItem
 	if t.Recovery == state.AfterLostKeeper {
 		oom, exit = t.reportRecoveredOOM(), publishPast(taskapi.ExitEvent(&t.Task, &t.Init), t.Init.Exit.At)
 	}
 	r.commit("recovered", t, save(t.init), oom, exit, r.answer(empty, nil))
-	r.tendRecovered(t, false)
+	r.watchRecovered(t, false)
 	return nil, nil
 }
 
 // reportRecoveredOOM returns the event for a recovered task that died of OOM, once.
 // CRI and dockerd learn that cause in no other way. Each deletes a stopped task as
 // it starts, so Delete is the one moment at which it is known to be subscribed.
-func (t *task) reportRecoveredOOM() part {
+func (t *task) reportRecoveredOOM() commitItem {
 	if !t.IsRecovered() || !t.Init.Exit.OOMKilled {
 		return nil
 	}
 	return t.reportOOM(1, t.Init.Exit.At)
 }
 
-// tendRecovered drops the task when containerd removes its bundle, which it does
+// watchRecovered drops the task when containerd removes its bundle, which it does
 // without a call if the container is gone. It also writes down the end of a run
 // that was lost in the reboot, so that the next boot gives it the same time.
-func (p *Pod) tendRecovered(t *task, replayed bool) {
+func (p *Pod) watchRecovered(t *task, replayed bool) {
 	check := func(replayed bool) {
 		p.background("check of the bundle", &t.Task, replayed, func(j *job) {
 			// No request will come to look again, so a look that stalls is waited for.
@@ -79,7 +79,7 @@ func (p *Pod) tendRecovered(t *task, replayed bool) {
 		p.background("first record", &t.Task, replayed, func(j *job) {
 			if _, err := j.doDisk(&t.Task, disk.Op{Verb: disk.Finish}, disk.UntilDone); err != nil {
 				t.logLedgerFault(disk.Finish, err)
-				j.insistOnExit(t, replayed)
+				j.retryExitRecord(t, replayed)
 			} else if t.isVisible() {
 				t.Recorded = true
 				j.commit("recorded", t, save(t.init))

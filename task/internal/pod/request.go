@@ -128,12 +128,12 @@ func (r *request) serve(call *wire.Call) (proto.Message, error) {
 	if !isWait {
 		r.backOff()
 	}
-	if !r.condemned() {
+	if !r.causesCrashes() {
 		failpoint.ReachFor(r.address.ID, "request."+r.name)
 	}
 	switch {
-	case isWait || r.hasBegun() != nil: // what has begun must be completed or undone
-	case r.condemned():
+	case isWait || r.begunProcess() != nil: // what has begun must be completed or undone
+	case r.causesCrashes():
 		return nil, errCrashes
 	case r.method.schedule != atOnce && call.Crashes == 0 && r.err() != nil:
 		return nil, r.err()
@@ -143,8 +143,8 @@ func (r *request) serve(call *wire.Call) (proto.Message, error) {
 	return r.method.handle(r, message)
 }
 
-// hasBegun returns the process whose status this request has changed under an earlier server, or nil.
-func (r *request) hasBegun() *process {
+// begunProcess returns the process whose status this request has changed under an earlier server, or nil.
+func (r *request) begunProcess() *process {
 	switch t := r.tasks[r.address.ID]; {
 	case t == nil:
 		return nil

@@ -94,10 +94,10 @@ func (p *Pod) restore() {
 		p.receive(call, true)
 	}
 	for _, id := range slices.Sorted(maps.Keys(p.tasks)) {
-		p.takeUp(p.tasks[id])
+		p.resumeBackgroundWork(p.tasks[id])
 	}
 	for _, run := range slices.Sorted(maps.Keys(p.unreleased)) {
-		p.insistOnRelease(p.unreleased[run], true)
+		p.retryRelease(p.unreleased[run], true)
 	}
 }
 
@@ -133,14 +133,14 @@ func (p *Pod) load(key string, value []byte, events *[]outbox.Event) (err error)
 	return errors.New("unknown kind of record")
 }
 
-// takeUp resumes what an earlier server did for a task outside any request.
-func (p *Pod) takeUp(t *task) {
+// resumeBackgroundWork resumes what an earlier server did for a task outside any request.
+func (p *Pod) resumeBackgroundWork(t *task) {
 	switch {
 	case t.isTombstone():
 		p.forgetWithBundle(t, true)
 	case !t.Init.Status.Visible():
 	case t.IsRecovered():
-		p.tendRecovered(t, true)
+		p.watchRecovered(t, true)
 	case t.init.ended():
 		p.afterExit(t, true)
 	default:

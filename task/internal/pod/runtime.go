@@ -35,8 +35,8 @@ func (p *Pod) order(m wire.Message) *order {
 	return o
 }
 
-// surroundings looks for the task's runtime and bundle. If that takes long, it goes by what is known.
-func (j *job) surroundings(t *task) disk.Result {
+// inspect looks for the task's runtime and bundle. If the disk stalls, it returns the paths that the task was created with.
+func (j *job) inspect(t *task) disk.Result {
 	found, _ := j.startDisk(&t.Task, disk.Op{Verb: disk.Inspect}).result(j, disk.UntilStalled)
 	found.Runtime, found.WorkDir = cmp.Or(found.Runtime, t.Runtime.Path), cmp.Or(found.WorkDir, t.Bundle.Join("work"))
 	return found
@@ -44,8 +44,8 @@ func (j *job) surroundings(t *task) disk.Result {
 
 // command describes a run of the OCI runtime. The keeper does a request's run
 // once for each verb, however often the request is replayed.
-func (j *job) command(t *task, around disk.Result, args ...string) *wire.Run {
-	run := &wire.Run{Call: j.call, Step: args[0], Path: around.Runtime, Dir: string(t.Bundle)}
+func (j *job) command(t *task, found disk.Result, args ...string) *wire.Run {
+	run := &wire.Run{Call: j.call, Step: args[0], Path: found.Runtime, Dir: string(t.Bundle)}
 	if j.call != 0 {
 		run.LogFile = t.Bundle.Private(fmt.Sprintf("%d-%s.log", j.call, args[0]))
 	}
@@ -55,12 +55,12 @@ func (j *job) command(t *task, around disk.Result, args ...string) *wire.Run {
 
 // runRuntime runs the OCI runtime as a step of the request.
 func (r *request) runRuntime(t *task, args ...string) (*wire.Result, error) {
-	return r.step(t, args[0], r.command(t, r.surroundings(t), args...))
+	return r.step(t, args[0], r.command(t, r.inspect(t), args...))
 }
 
 // step has the keeper do a step of the request. As under the runc shim, the runtime is killed when the request's time is up.
 func (r *request) step(t *task, verb string, m wire.Message) (*wire.Result, error) {
-	if r.condemned() {
+	if r.causesCrashes() {
 		r.send(&wire.Interrupt{Call: r.call})
 		return nil, fmt.Errorf("%w: %w", errInterrupted, errCrashes)
 	}
@@ -86,21 +86,21 @@ func (r *request) interrupt(o *order) {
 	}
 }
 
-// runUnasked runs a command that no client has asked for, and that may be
+// runOutsideRequest runs a command that no client has asked for, and that may be
 // repeated. It is killed at the limit, since it could otherwise reach the next
 // container of this ID. Only delete is left to finish, for the sake of its hooks.
-func (j *job) runUnasked(t *task, limit time.Duration, args ...string) (*wire.Result, error) {
+func (j *job) runOutsideRequest(t *task, limit time.Duration, args ...string) (*wire.Result, error) {
 	j, verb := j.detached(), args[0]
-	around := j.surroundings(t)
-	if around.Disowned {
+	found := j.inspect(t)
+	if found.Disowned {
 		return nil, fmt.Errorf("the ID may be another container's by now: %w", errdefs.ErrNotFound)
 	}
-	defer failpoint.ReachFor(t.ID, "runtime.unasked-"+verb+".after")
-	run := j.command(t, around, args...)
+	defer failpoint.ReachFor(t.ID, "runtime.own-"+verb+".after")
+	run := j.command(t, found, args...)
 	if run.Timeout = limit; verb == "delete" {
 		run.Timeout = timeouts.Leftover
 	}
-	o := j.beginStep(t, "unasked-"+verb, run)
+	o := j.beginStep(t, "own-"+verb, run)
 	if !o.await(j, limit) {
 		return nil, fmt.Errorf("OCI runtime %s has not finished: %w", verb, context.DeadlineExceeded)
 	}

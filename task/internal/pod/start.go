@@ -30,7 +30,7 @@ func (r *request) start(*api.StartRequest) (proto.Message, error) {
 	switch {
 	case !pr.isInit():
 		r.ports.Kernel.ExpectLaunch()
-		if result, err = r.launch(pr, r.surroundings(t), []string{"exec", "--process", pr.SpecFile, "--detach"}); err != nil {
+		if result, err = r.launch(pr, r.inspect(t), []string{"exec", "--process", pr.SpecFile, "--detach"}); err != nil {
 			result = nil
 		}
 	case t.Checkpoint != "":
@@ -65,7 +65,7 @@ func (r *request) start(*api.StartRequest) (proto.Message, error) {
 }
 
 func (r *request) beginStart() (*process, error) {
-	if pr := r.hasBegun(); pr != nil {
+	if pr := r.begunProcess(); pr != nil {
 		return pr, nil
 	}
 	pr, err := r.find(r.address)
@@ -90,14 +90,14 @@ func (r *request) beginStart() (*process, error) {
 // the runtime is asked whether the container has started.
 func (r *request) startInit(t *task) (*wire.Result, error) {
 	began := &wire.Result{UnixNano: r.now().UnixNano()}
-	if r.condemned() {
+	if r.causesCrashes() {
 		r.send(&wire.Interrupt{Call: r.call})
 		if r.hasStarted(t, true) {
 			return began, nil
 		}
 		return nil, errCrashes
 	}
-	run := r.command(t, r.surroundings(t), "start", t.ID)
+	run := r.command(t, r.inspect(t), "start", t.ID)
 	if !r.deadline.IsZero() {
 		run.Timeout = r.deadline.Sub(r.now()) + timeouts.Leftover
 	}
@@ -130,7 +130,7 @@ func (r *request) startInit(t *task) (*wire.Result, error) {
 // it counts only if the start command has not complained.
 func (j *job) hasStarted(t *task, noComplaint bool) bool {
 	var container specs.State
-	if result, err := j.runUnasked(t, timeouts.CleanUp, "state", t.ID); err == nil {
+	if result, err := j.runOutsideRequest(t, timeouts.CleanUp, "state", t.ID); err == nil {
 		// Warnings may stand before and after the state, which begins a line.
 		for rest := result.Output; container.Status == "" && len(rest) > 0; _, rest, _ = bytes.Cut(rest, []byte("\n")) {
 			_ = json.NewDecoder(bytes.NewReader(rest)).Decode(&container)

@@ -33,7 +33,7 @@ func (r *request) resize(m *api.ResizePtyRequest) (proto.Message, error) {
 		return nil, err
 	}
 	// An exec gets its terminal as it starts.
-	if !r.await(forever, &pr.changed, pr.notLaunching) {
+	if !r.await(forever, &pr.changed, pr.launchIsOver) {
 		return nil, r.err()
 	}
 	o := r.order(&wire.Resize{Process: pr.Name, Width: m.GetWidth(), Height: m.GetHeight()})

@@ -38,7 +38,7 @@ func (j *job) bundleIsGone(t *task) bool {
 
 // keepLoadable restores the keeper's replies to a starting containerd, which save has
 // withdrawn. State goes to a server, which can tell whether the bundle is still this run's.
-func keepLoadable(t *task) part {
+func keepLoadable(t *task) commitItem {
 	return func(c *commit) {
 		for _, a := range c.pod.answers(t.init, true) {
 			if t.mayBeAskedAgain() && a.Method != "State" {
@@ -49,7 +49,7 @@ func keepLoadable(t *task) part {
 }
 
 // finishDelete commits the answer to a Delete, and forgets the process or leaves its tombstone.
-func (p *Pod) finishDelete(pr *process, answer part) {
+func (p *Pod) finishDelete(pr *process, answer commitItem) {
 	switch t := pr.task; {
 	case !pr.isInit() || !t.mayBeAskedAgain() || p.tasks[t.ID] != t:
 		p.remove("removed", pr, answer)
@@ -98,7 +98,7 @@ func (j *job) awaitBundleRemoval(t *task) {
 func (p *Pod) afterWaiting(name string, t *task, replayed bool, wait func(*job), finish func()) {
 	j := &job{Pod: p, replayed: replayed}
 	j.run(name+" of run "+t.RunID, func() {
-		if j.backOff(); !j.condemned() {
+		if j.backOff(); !j.causesCrashes() {
 			wait(j)
 		}
 		finish()

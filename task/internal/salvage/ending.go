@@ -19,7 +19,7 @@ var kernel host.Kernel
 
 // findEnding sets init's exit if anyone has observed it. If not, it kills init,
 // and the function that it returns sets the exit from how that went.
-func (s *salvager) findEnding() (conclude func()) {
+func (s *salvager) findEnding() (setExit func()) {
 	if s.Init.Exit == nil && s.Init.Pid == 0 {
 		s.Init.Exit = state.Unknown(time.Now())
 	}

@@ -70,9 +70,9 @@ func (s *salvager) run(dir bundle.Dir) *state.Task {
 		}
 	}
 
-	conclude := s.findEnding()
+	setExit := s.findEnding()
 	s.forceDelete()
-	conclude()
+	setExit()
 	if s.Init.Exit.Source == ledger.SourceShimLost {
 		s.log.Warn("the task's keeper was lost, and the container with it")
 	}
