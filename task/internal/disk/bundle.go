@@ -56,9 +56,10 @@ func plan(op *Op, result *Result) error {
 		t.SpoolLimit = node.CRISpoolLimit
 	}
 	removeStaleSpools(t.Bundle.ContainerdRoot())
+	result.WorkDir = t.Bundle.Work()
 	var spoolDisk unix.Statfs_t
 	// If this fails, so does spooling.
-	_ = unix.Statfs(t.Bundle.Work(), &spoolDisk)
+	_ = unix.Statfs(result.WorkDir, &spoolDisk)
 	t.SpoolTotal, t.SpoolMinFree = node.SpoolTotalLimit, node.MinFree(int64(spoolDisk.Blocks)*int64(spoolDisk.Frsize)) //nolint:unconvert // 32 bits on some machines
 	t.BootID, err = ledgerstore.BootID()
 	result.Task = t

@@ -16,6 +16,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/internal/proc"
 	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
 )
 
@@ -58,6 +59,9 @@ type worker struct {
 // Do queues an operation. report, which must neither block nor call the client,
 // gets the result, and before that an interim one if the operation stalls.
 func (c *Client) Do(op Op, report func(Result)) {
+	if verbs[op.Verb].area == inLedger {
+		op.Task.Cgroup = runtime.Cgroup{} // half of the JSON, on the way of every exit
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.queues == nil {

@@ -29,7 +29,7 @@ type Verb string
 // The verbs. Each comment names the fields of Op that the verb takes besides Task,
 // and after "gives" the fields of Result that it sets.
 const (
-	Plan        Verb = "plan"         // complete a new task from its spec and the settings: Data has the runtime options; gives Task
+	Plan        Verb = "plan"         // complete a new task from its spec and the settings: Data has the runtime options; gives Task and WorkDir
 	Inspect     Verb = "inspect"      // look before running the runtime: gives Runtime, WorkDir and Disowned
 	CheckBundle Verb = "bundle.check" // find out whether containerd still has the bundle. Sets Disowned
 

@@ -84,6 +84,7 @@ func (r *request) beginCreate(m *api.CreateTaskRequest) (*task, error) {
 		return nil, err
 	}
 	t := r.addTask(planned.Task)
+	r.found = &disk.Result{Runtime: t.Runtime.Path, WorkDir: planned.WorkDir}
 	r.commit("creating", t, save(t.init))
 	return t, nil
 }
@@ -93,22 +94,39 @@ func (r *request) build(t *task, m *api.CreateTaskRequest) (err error) {
 	if r.causesCrashes() {
 		return errCrashes
 	}
+	// The manifest is first, so that whatever follows can be found and undone without the keeper.
 	if !t.Mounted {
-		if err := r.prepare(t, mount.FromProto(m.GetRootfs())); err != nil {
+		if _, err := r.doDisk(&t.Task, disk.Op{Verb: disk.SaveManifest}, disk.UntilDone); err != nil {
 			return err
 		}
 	}
+	// The record is flushed while the container is made.
+	reserving := r.startDisk(&t.Task, disk.Op{Verb: disk.Reserve})
+	if err := r.mountRootfs(t, mount.FromProto(m.GetRootfs())); err != nil {
+		return err
+	}
 	var pid uint32
 	if t.Checkpoint == "" {
-		result, err := r.launch(t.init, r.inspect(t), t.createArgs("create"))
+		result, err := r.launch(t.init, r.inspectOnce(t), t.createArgs("create"))
 		if err != nil {
 			return err
 		}
 		pid = result.Pid
+	}
+	// A full ledger refuses the task, whose exit it could not keep. A stalled one will catch up.
+	if _, err := reserving.result(&r.job, disk.UntilStalled); errors.Is(err, disk.ErrStalled) {
+		t.logLedgerFault(disk.Reserve, err)
+	} else if err != nil {
+		return fmt.Errorf("reserve a record in the ledger %s: %w", t.LedgerDir, err)
+	}
+	if pid != 0 {
+		progress := t.Task
+		progress.Init.Pid = pid
+		updating := r.startDisk(&progress, disk.Op{Verb: disk.Update})
 		if err := r.adopt(t, pid); err != nil {
 			return err
 		}
-		r.recordProgress(t, state.Process{Pid: pid})
+		_, _ = updating.result(&r.job, disk.UntilStalled) // the exit's record makes up for a failure
 	}
 	// containerd has rolled back its side, or will when it returns.
 	if r.abandoned || r.err() != nil {
@@ -123,23 +141,15 @@ func (r *request) build(t *task, m *api.CreateTaskRequest) (err error) {
 	return nil
 }
 
-// prepare does what comes before the runtime. The manifest is first, so that
-// whatever follows can be found and undone without the keeper.
-func (r *request) prepare(t *task, rootfs []mount.Mount) error {
-	if _, err := r.doDisk(&t.Task, disk.Op{Verb: disk.SaveManifest}, disk.UntilDone); err != nil {
-		return err
+// mountRootfs also commits that the runtime may run from now on.
+func (r *request) mountRootfs(t *task, rootfs []mount.Mount) error {
+	if t.Mounted {
+		return nil
 	}
-	reserving := r.startDisk(&t.Task, disk.Op{Verb: disk.Reserve})
 	if t.HasRootfs {
 		if _, err := r.doDisk(&t.Task, disk.Op{Verb: disk.Mount, Mounts: rootfs}, disk.UntilDone); err != nil {
 			return err
 		}
-	}
-	// A full ledger refuses the task, whose exit it could not keep. A stalled one will catch up.
-	if _, err := reserving.result(&r.job, disk.UntilStalled); errors.Is(err, disk.ErrStalled) {
-		t.logLedgerFault(disk.Reserve, err)
-	} else if err != nil {
-		return fmt.Errorf("reserve a record in the ledger %s: %w", t.LedgerDir, err)
 	}
 	t.Mounted = true
 	r.commit("mounted", t, save(t.init))

@@ -145,7 +145,7 @@ func (r *request) removeContainer(t *task) error {
 	defer failpoint.ReachFor(t.ID, "runtime.delete.after")
 	for ours := false; ; {
 		if t.removal == nil {
-			run := r.command(t, r.inspect(t), "delete", t.ID)
+			run := r.command(t, r.inspectOnce(t), "delete", t.ID)
 			if !r.deadline.IsZero() {
 				run.Timeout = max(r.deadline.Sub(r.now())*3/2, timeouts.CleanUp) << min(t.removalTimeouts, 8)
 			}

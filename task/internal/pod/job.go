@@ -36,6 +36,8 @@ type job struct {
 	deadline time.Time // zero for none
 	canceled bool
 	changed  loop.Cond
+	// found is what the job's latest look at its task's runtime and bundle has shown.
+	found *disk.Result
 }
 
 // run starts a job. Its name must be the same under the next server. A replayed

@@ -39,7 +39,16 @@ func (p *Pod) order(m wire.Message) *order {
 func (j *job) inspect(t *task) disk.Result {
 	found, _ := j.startDisk(&t.Task, disk.Op{Verb: disk.Inspect}).result(j, disk.UntilStalled)
 	found.Runtime, found.WorkDir = cmp.Or(found.Runtime, t.Runtime.Path), cmp.Or(found.WorkDir, t.Bundle.Join("work"))
+	j.found = &found
 	return found
+}
+
+// inspectOnce saves a round trip to the disk worker if the job has looked already.
+func (j *job) inspectOnce(t *task) disk.Result {
+	if j.found == nil {
+		return j.inspect(t)
+	}
+	return *j.found
 }
 
 // command describes a run of the OCI runtime. The keeper does a request's run
