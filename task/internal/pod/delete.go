@@ -237,6 +237,7 @@ func (p *Pod) remove(name string, pr *process, also commitItem) {
 func (p *Pod) discardExecs(t *task) {
 	for _, exec := range t.sortedExecs() {
 		p.cancelChanges(exec.address())
+		p.release(exec) // its launch may have ended after the task's output was drained
 		p.remove("exec-discarded", exec, nil)
 	}
 }

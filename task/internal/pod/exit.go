@@ -15,7 +15,7 @@ import (
 // noteExit takes the keeper's report of an exit, and starts the job that settles it.
 func (p *Pod) noteExit(report *wire.Exited, replayed bool) {
 	pr := p.launched[report.Process]
-	if pr == nil || pr.ended() {
+	if pr == nil || pr.Exit != nil {
 		p.send(&wire.Commit{Settled: []string{report.Process}})
 		return
 	}

@@ -157,12 +157,18 @@ func (r *request) announceStart(pr *process, started state.Process, err error) {
 }
 
 func (r *request) failStart(pr *process, cause error) {
+	// The launch may yet have left a process. It is released only after the commit,
+	// since a replay could find it started, and would then never hear of its exit.
+	var leftover string
 	if pr.Pid == 0 {
-		r.release(pr)
-		r.setName(pr, "")
-		pr.report = nil
+		r.sendSIGKILL(pr)
+		leftover, pr.report = pr.Name, nil
+		delete(r.launched, pr.Name)
 	}
 	if pr.isInit() {
+		if pr.Pid == 0 {
+			pr.Name = ""
+		}
 		pr.task.StartError = ledgerfile.ClipError(cause.Error())
 		pr.must(state.Fail)
 	} else {
@@ -171,5 +177,8 @@ func (r *request) failStart(pr *process, cause error) {
 		pr.must(state.Abort)
 	}
 	r.commit("start-failed", pr.task, save(pr), r.answer(nil, cause))
+	if leftover != "" {
+		r.send(&wire.Release{Process: leftover})
+	}
 	r.answerWaiters(pr)
 }
