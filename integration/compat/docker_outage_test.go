@@ -154,7 +154,7 @@ func TestDockerRestartsEachContainerOnceAfterBothDaemonsWereDown(t *testing.T) {
 		}
 
 		// These bring dockerd's restore before, onto and after the backlog's release and its first repeat.
-		delays := []time.Duration{0, 1500, 0, 500, 0, 1000, 0, 2000, 0, 11500}
+		delays := []int{0, 1500, 0, 500, 0, 1000, 0, 2000, 0, 11500}
 		pids := requireStarts(1)
 		for round := range *dockerRounds {
 			f.Ctx = f.For(t).Ctx
@@ -168,7 +168,7 @@ func TestDockerRestartsEachContainerOnceAfterBothDaemonsWereDown(t *testing.T) {
 			}
 			beside(f, *dockerBusy, func() {
 				f.Up()
-				time.Sleep(delays[round%len(delays)] * time.Millisecond)
+				time.Sleep(time.Duration(delays[round%len(delays)]) * time.Millisecond)
 				d.StartDockerd()
 			})
 			time.Sleep(time.Second) // a second start follows the first at once, if there is one
