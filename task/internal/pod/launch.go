@@ -48,9 +48,12 @@ func (r *request) launch(pr *process, found disk.Result, args []string) (*wire.R
 		_, err = r.doDisk(&t.Task, preparation, disk.UntilDone)
 	}
 	// A replay whose time is up still fetches the result of an earlier launch.
-	if err == nil || r.replayed && r.err() != nil {
+	if t.Init.Status == state.Deleted {
+		err = state.Deleted.Allows(state.Start)
+	} else if err == nil || r.replayed && r.err() != nil {
 		result, err = r.step(t, args[0], m)
-	} else {
+	}
+	if result == nil && err != nil {
 		r.send(&wire.Interrupt{Call: r.call}) // an earlier server may have got further
 	}
 	if len(temporary) > 0 {

@@ -110,7 +110,13 @@ func (j *job) runOutsideRequest(t *task, limit time.Duration, args ...string) (*
 		run.Timeout = timeouts.Leftover
 	}
 	o := j.beginStep(t, "own-"+verb, run)
-	if !o.await(j, limit) {
+	if !o.await(j, limit) && verb != "delete" {
+		// A keeper that was held up began the command late, and has not killed it yet.
+		// It takes orders in turn, so its reply to an empty one shows that the limit is running.
+		j.order(&wire.Flush{}).await(j, forever)
+		o.await(j, limit)
+	}
+	if !o.done {
 		return nil, fmt.Errorf("OCI runtime %s has not finished: %w", verb, context.DeadlineExceeded)
 	}
 	return o.value, runtimeError(t, verb, o.value)
