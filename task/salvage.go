@@ -63,6 +63,11 @@ func (s *Service) retryRelease(ctx context.Context, t *state.Task) {
 		defer s.ledgerWork.Add(-1)
 		for pause := timeouts.MinDiskRetry; ; pause = min(2*pause, timeouts.MaxDiskRetry) {
 			if _, err := s.disk.Await(ctx, disk.Op{Verb: disk.Release, Task: *t}, disk.UntilDone); err == nil {
+				s.mu.Lock()
+				defer s.mu.Unlock()
+				if u := s.ledgers[t.LedgerDir]; u != nil {
+					s.scheduleUpkeep(u)
+				}
 				return
 			}
 			time.Sleep(pause)

@@ -79,7 +79,10 @@ func (r *request) claimForDelete() (*process, error) {
 	if t := r.tasks[r.address.ID]; t != nil && r.address.ExecID == "" {
 		r.forgetIfDisowned(t)
 	}
-	if !r.awaitTurn(timeouts.DeleteQueued) {
+	for !r.awaitTurn(timeouts.DeleteQueued) {
+		if r.err() != nil {
+			return nil, fmt.Errorf("an earlier request is still changing the process: %w", r.err())
+		}
 		// A request that is stuck must not keep the process from being deleted, if it
 		// can be. A container that is starting may well be running, and is left alone.
 		pr, err := r.find(r.address)
@@ -92,9 +95,6 @@ func (r *request) claimForDelete() (*process, error) {
 					other.cancel()
 				}
 			}
-		}
-		if !r.awaitTurn(forever) {
-			return nil, fmt.Errorf("an earlier request is still changing the process: %w", r.err())
 		}
 	}
 	pr, err := r.findEvenDeleted()

@@ -44,15 +44,21 @@ type job struct {
 // job runs under the crash log's watch, which blames it if the server dies in its turn.
 func (j *job) run(name string, work func()) {
 	name = fmt.Sprintf("%d.%d %s", j.keeper.Pid, j.keeper.StartTicks, name)
-	around := func(turn func()) { turn() }
-	if j.replayed {
-		around = func(turn func()) { j.ports.Crashes.Watch(name, turn) }
-	}
 	if j.crashes = j.ports.Crashes.Crashes(name); j.crashes >= 2*maxCrashes {
 		j.ports.Log.Errorf("%s keeps crashing the server, and is left undone until the next upgrade", name)
 		return
 	}
-	j.loop.Go(name, around, work)
+	// A job that has been blamed before only begins its backOff in its first turn. That
+	// turn is not watched, or a crash that comes at every start would be held against it again.
+	skip := j.crashes > 0
+	j.loop.Go(name, func(turn func()) {
+		if j.replayed && !skip {
+			j.ports.Crashes.Watch(name, turn)
+		} else {
+			skip = false
+			turn()
+		}
+	}, work)
 }
 
 // background starts work for a task that no request waits for, and that can be left out.
@@ -70,10 +76,11 @@ func (p *Pod) background(name string, t *state.Task, replayed bool, work func(*j
 // causesCrashes reports whether the job has been found to crash the server.
 func (j *job) causesCrashes() bool { return j.crashes >= maxCrashes }
 
-// backOff lets other pods be served before a job that has crashed the server is tried again.
+// backOff lets other pods be served before a job that may have crashed the server
+// is tried again. Every job that can be replayed calls it before it does anything of note.
 func (j *job) backOff() {
-	if j.crashes > 0 && !j.causesCrashes() {
-		j.detached().sleep(time.Duration(j.crashes) * timeouts.CrashRetry)
+	if j.crashes > 0 {
+		j.detached().sleep(time.Duration(min(j.crashes, maxCrashes)) * timeouts.CrashRetry)
 	}
 }
 

@@ -260,6 +260,14 @@ func (p *Pod) find(a taskapi.Address) (*process, error) {
 	return t.execs[a.ExecID], nil
 }
 
+// process returns the exec with this ID or nil, or init if the ID is empty.
+func (t *task) process(execID string) *process {
+	if execID == "" {
+		return t.init
+	}
+	return t.execs[execID]
+}
+
 // sortedExecs has a fixed order, which keeps a simulation repeatable.
 func (t *task) sortedExecs() []*process {
 	return slices.SortedFunc(maps.Values(t.execs), func(a, b *process) int { return strings.Compare(a.ExecID, b.ExecID) })

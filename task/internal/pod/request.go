@@ -125,9 +125,12 @@ func (r *request) serve(call *wire.Call) (proto.Message, error) {
 	}
 	// containerd takes a failed Wait for an exit, so a Wait neither fails nor lets a Delete overtake it.
 	isWait := r.name == "Wait"
-	if !isWait {
-		r.backOff()
+	if t := r.tasks[r.address.ID]; isWait && r.crashes > 0 && t != nil {
+		if pr := t.process(r.address.ExecID); pr != nil {
+			pr.waiters = append(pr.waiters, r)
+		}
 	}
+	r.backOff()
 	if !r.causesCrashes() {
 		failpoint.ReachFor(r.address.ID, "request."+r.name)
 	}
