@@ -151,6 +151,10 @@ func repairSocket(ctx context.Context, p *pod.Pod, path string) {
 			stop()
 		}
 		notify()
+		select {
+		case <-time.After(timeouts.Repair):
+		case <-ctx.Done():
+		}
 		if ctx.Err() != nil || err != nil && repaired {
 			return
 		}

@@ -124,6 +124,8 @@ const (
 	BusyCheck = 500 * time.Millisecond
 	// LastLinger is the same at shutdown, when it only lets the last writes finish.
 	LastLinger = 200 * time.Millisecond
+	// Repair is the pause before a removed file is put back. Doing that at once would make an rm -r fail.
+	Repair = 300 * time.Millisecond
 	// Hello is how long a new connection may stay silent.
 	Hello = time.Minute
 	// Shutdown is how long a SIGTERM counts as a shutdown. systemd sends SIGKILL after 90 s.

@@ -5,11 +5,13 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/internal/inotify"
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 )
 
 // watchDirectory has the server repair its directory now, and whenever an entry
@@ -39,6 +41,7 @@ func (s *server) watchDirectory(ctx context.Context) {
 	}
 	go func() {
 		for range changed {
+			time.Sleep(timeouts.Repair)
 			s.repairDirectory(ctx)
 		}
 	}()

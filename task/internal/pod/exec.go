@@ -10,6 +10,7 @@ import (
 	"github.com/containerd/errdefs"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sandboxshim/sandboxshim/internal/timeouts"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
@@ -29,6 +30,9 @@ func (r *request) exec(m *api.ExecProcessRequest) (proto.Message, error) {
 	spec, err := execSpec(m)
 	if err != nil {
 		return nil, err
+	}
+	if init.exited() {
+		r.awaitEnd(timeouts.Settling, init) // so as to refuse with the words that callers know
 	}
 	t := init.task
 	pr := &process{task: t, Process: &state.Process{

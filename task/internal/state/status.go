@@ -56,6 +56,7 @@ const (
 //
 // Creating and Starting have no Exit. The keeper's report waits until they are
 // over, so that an exit never comes before the event that announces the process.
+// Settling has Exec because State still says running, and containerd's tests count on that.
 var transitions = map[Status]map[Event]Status{
 	Creating: {Succeed: Created, Fail: Undoing, Discard: Deleted},
 	Undoing:  {Discard: Deleted},
@@ -65,7 +66,7 @@ var transitions = map[Status]map[Event]Status{
 	Running:  {Pause: Pausing, Exit: Settling, Exec: Running, StartExec: Running, Update: Running, Checkpoint: Running, Discard: Deleted},
 	Pausing:  {Succeed: Paused, Fail: Running, Exit: Settling, StartExec: Pausing, Discard: Deleted},
 	Paused:   {Resume: Running, Exit: Settling, StartExec: Paused, Update: Paused, Checkpoint: Paused, Discard: Deleted},
-	Settling: {Succeed: Flushing, Discard: Deleted},
+	Settling: {Succeed: Flushing, Exec: Settling, Discard: Deleted},
 	Flushing: {Succeed: Stopped, Delete: Deleted, Discard: Deleted},
 	Stopped:  {Delete: Deleted, Discard: Deleted},
 	Deleted:  {Discard: Deleted},

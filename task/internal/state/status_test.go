@@ -26,8 +26,8 @@ func TestAnyHistoryKeepsThePromises(t *testing.T) {
 				continue
 			}
 			require.NotEqual(t, Deleted, before, "nothing follows deletion")
-			require.True(t, !exited || event == Succeed || event == Delete, "only its announcement and deletion follow an exit")
-			require.Equal(t, event == Exit, p.Status == Settling)
+			require.True(t, !exited || event == Succeed || event == Delete || event == Exec && before == Settling, "only its announcement and deletion follow an exit")
+			require.Equal(t, event == Exit, p.Status == Settling && before != Settling)
 			require.True(t, exited || p.Status != Flushing && p.Status != Stopped, "only an exit stops a process")
 			require.False(t, p.Status == Deleted && started && !exited, "a live process is never deleted")
 			require.False(t, event == Exit && (!created || before == Starting), "an exit follows its announcement")
@@ -68,7 +68,7 @@ func TestRefusalsThatCallersMatchAsText(t *testing.T) {
 	for event, text := range map[Event]string{
 		Exec: "cannot exec in a stopped state", Pause: "cannot pause a stopped container", Start: "cannot start a stopped process",
 	} {
-		for _, status := range []Status{Settling, Flushing, Stopped} {
+		for _, status := range []Status{Flushing, Stopped} {
 			assert.ErrorContains(t, status.Allows(event), text)
 		}
 	}
