@@ -82,6 +82,11 @@ type run struct {
 	key    ledgerfile.Key
 }
 
+func (r run) isHeld() bool {
+	_, err := os.Lstat(r.ledger.Hold(r.key))
+	return err == nil
+}
+
 // candidates returns, for each namespace, the IDs that have a work directory or a hold.
 func (s *search) candidates() map[string]map[string]bool {
 	list := func(dir string) []string {
@@ -199,19 +204,28 @@ func runOf(workDir string, runs []run) (last *ledgerfile.Record, dir ledgerfile.
 	if err != nil && !gone {
 		return nil, "", err
 	}
+	records := make(map[run]*ledgerfile.Record, len(runs))
 	for _, r := range runs {
-		switch f, err := r.ledger.Read(r.key); {
-		case errors.Is(err, fs.ErrNotExist): // retention has just taken it
-		case err != nil:
-			problem = err
-		case gone && (last == nil || f.CreatedAt.After(last.CreatedAt)), !gone && followsSooner(made, &f.Record, last):
+		f, err := r.ledger.Read(r.key)
+		if err != nil {
+			if !errors.Is(err, fs.ErrNotExist) { // otherwise retention has just taken it
+				problem = err
+			}
+			continue
+		}
+		records[r] = &f.Record
+		if gone && (last == nil || f.CreatedAt.After(last.CreatedAt)) || !gone && followsSooner(made, &f.Record, last) {
 			last, dir = &f.Record, r.ledger
 		}
 	}
-	if gone && last != nil {
-		// An unreadable record may be that of a later run.
-		if _, err := os.Lstat(dir.Hold(last.Key())); err != nil || problem != nil {
-			last = nil
+	// Without a work directory, an unreadable record may be that of a later run.
+	if last == nil || gone && (problem != nil || !(run{dir, last.Key()}).isHeld()) {
+		return nil, "", problem
+	}
+	// If the ledger is on another file system, a power cut can bring back the work directory of an earlier run.
+	for r, record := range records {
+		if record.BootID == last.BootID && record.CreatedAt.After(last.CreatedAt) && r.isHeld() {
+			last, dir = record, r.ledger
 		}
 	}
 	return last, dir, problem

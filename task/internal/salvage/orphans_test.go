@@ -1,10 +1,14 @@
 package salvage
 
 import (
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
 )
@@ -31,4 +35,40 @@ func TestWorkDirectoryIsMatchedWithTheRunThatFollowedIt(t *testing.T) {
 		}
 		assert.Equal(t, c.want, got, name)
 	}
+}
+
+func TestHeldRunOutranksTheWorkDirectoryOfItsPredecessor(t *testing.T) {
+	workDir, dir := t.TempDir(), ledgerfile.Dir(t.TempDir())
+	made, err := birth(workDir)
+	require.NoError(t, err)
+	write := func(path string, data []byte) {
+		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
+		require.NoError(t, os.WriteFile(path, data, 0o600))
+	}
+	var runs []run
+	add := func(digit, boot string, delay time.Duration, held bool) string {
+		r := ledgerfile.Record{Namespace: "default", ID: "job", RunID: strings.Repeat(digit, 32), BootID: boot, CreatedAt: made.Add(delay)}
+		data, err := ledgerfile.Encode(r)
+		require.NoError(t, err)
+		write(dir.Record(r.Key()), data)
+		if held {
+			write(dir.Hold(r.Key()), nil)
+		}
+		runs = append(runs, run{dir, r.Key()})
+		return r.RunID
+	}
+	matched := func() string {
+		record, _, err := runOf(workDir, runs)
+		require.NoError(t, err)
+		require.NotNil(t, record)
+		return record.RunID
+	}
+
+	first := add("1", "last boot", 20*time.Millisecond, false)
+	add("2", "last boot", 2*time.Second, false)
+	add("3", "an earlier boot with a fast clock", time.Hour, true)
+	assert.Equal(t, first, matched())
+
+	successor := add("4", "last boot", 3*time.Second, true)
+	assert.Equal(t, successor, matched())
 }
