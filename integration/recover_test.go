@@ -124,6 +124,25 @@ func TestRecoverAfterAShutdown(t *testing.T) {
 	requireRecovered(f, "job", 0)
 }
 
+func TestRecoverWithTheStateDirectoryOnADisk(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	f.Wait(f.Run(harness.Container{ID: "kept", Steps: "exit 42"}, nil))
+	f.Wait(f.Run(harness.Container{ID: "gone", Steps: "exit 43"}, nil))
+	// A power cut can undo the removal of a bundle, while that of its container is flushed.
+	f.Must(f.Client.ContainerService().Delete(f.Ctx, "gone"))
+	f.Down(syscall.SIGKILL)
+	bundles, saved := filepath.Dir(f.Bundle("kept")), filepath.Join(f.Dir, "bundles.tar")
+	f.Output("tar", "--create", "--file", saved, "--directory", bundles, "--exclude", "rootfs/*", ".")
+	f.Must(f.Reboot())
+	f.Output("mkdir", "-p", bundles)
+	f.Output("tar", "--extract", "--file", saved, "--directory", bundles)
+
+	require.Equal(t, 2, f.Recover())
+	f.Up()
+	assert.Equal(t, []string{"kept"}, taskIDs(f))
+	requireRecovered(f, "kept", 42)
+}
+
 // So it is when containerd runs in a container, and that is restarted.
 func TestRecoverAfterARestartThatKeepsTheBootID(t *testing.T) {
 	f := parallelNode(t, harness.Options{})

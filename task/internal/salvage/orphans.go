@@ -263,14 +263,20 @@ func birth(dir string) (time.Time, error) {
 // or points the one that is left at the task's new keeper. It returns the socket
 // of the old keeper, if there was one.
 //
-// A new bundle has no shim-binary-path. containerd then looks the runtime up in
-// the container, and removes the bundle if that has been deleted.
+// After a reboot the bundle has no shim-binary-path. containerd then looks the
+// runtime up in the container, and removes the bundle if that has been deleted.
 func (o Orphan) WriteBundle() (oldSocket string, _ error) {
 	if old, err := disk.ReadManifest(o.Bundle); err == nil {
 		defer lockBundle(o.Bundle)()
 		// containerd 2 prefers this file, and makes it again from the address.
-		if err := os.Remove(o.Bundle.Join("bootstrap.json")); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return "", err
+		stale := []string{"bootstrap.json"}
+		if o.Recovery == state.AfterReboot {
+			stale = append(stale, "shim-binary-path")
+		}
+		for _, name := range stale {
+			if err := os.Remove(o.Bundle.Join(name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return "", err
+			}
 		}
 		return old.KeeperSocket, o.fill(o.Bundle)
 	}
