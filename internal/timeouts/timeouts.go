@@ -122,7 +122,7 @@ const (
 	Linger = 2 * time.Second
 	// BusyCheck is how often a server with no keeper checks whether a disk or containerd still holds it back.
 	BusyCheck = 500 * time.Millisecond
-	// LastLinger is the same at shutdown, when it only lets the last writes finish.
+	// LastLinger replaces Linger at shutdown, when the server stays only to let the last writes finish.
 	LastLinger = 200 * time.Millisecond
 	// Repair is the pause before a removed file is put back. Doing that at once would make an rm -r fail.
 	Repair = 300 * time.Millisecond
