@@ -9,6 +9,7 @@ linters:
   enable:
     - bidichk
     - copyloopvar
+    - depguard
     - durationcheck
     - errorlint
     - gocheckcompilerdirectives
@@ -24,6 +25,17 @@ linters:
     - usestdlibvars
     - wastedassign
   settings:
+    depguard:
+      rules:
+        imports-run-down:
+          files:
+            - ${base-path}/internal/**
+            - "!$test" # The writer's tests check it through the public reader.
+          deny:
+            - pkg: github.com/sandboxshim/sandboxshim/ledger
+              desc: the public API is built on internal/, so use internal/ledger
+            - pkg: github.com/sandboxshim/sandboxshim/reattach
+              desc: the public API is built on internal/, so its users belong above it
     govet:
       enable:
         - nilness

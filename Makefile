@@ -2,10 +2,14 @@ PREFIX ?= /usr/local
 GO ?= go
 
 MODULE := github.com/sandboxshim/sandboxshim
-VERSION ?= $(or $(patsubst v%,%,$(shell git describe --tags --match 'v*' --dirty 2>/dev/null)),0.0.0+unknown)
+ifndef VERSION
+VERSION := $(shell packaging/version.sh)
+endif
 REVISION ?= $(shell git rev-parse HEAD 2>/dev/null)
-STAMP = -X $(MODULE)/internal/version.Version=$(VERSION) -X $(MODULE)/internal/version.Revision=$(REVISION)
+STAMP = -X $(MODULE)/internal/build/version.Version=$(VERSION) -X $(MODULE)/internal/build/version.Revision=$(REVISION)
 GO_BUILD = CGO_ENABLED=0 $(GO) build -buildvcs=false
+# make lint vets. go test would analyse every dependency again, once for each set of build flags.
+GO_TEST = $(GO) test -vet=off
 # Go 1.26's collector touches both ends of every span, which costs each keeper 70 KiB. Later versions may offer no choice.
 KEEPER_EXPERIMENT = $(if $(filter go1.26%,$(shell $(GO) env GOVERSION)),nogreenteagc)
 KEEPER_ENV = GOEXPERIMENT=$(KEEPER_EXPERIMENT)
@@ -13,10 +17,16 @@ KEEPER_ENV = GOEXPERIMENT=$(KEEPER_EXPERIMENT)
 # The keeper comes first, so that a new shim never lacks it during an install.
 PROGRAMS := containerd-shim-sandbox-keeper containerd-shim-sandbox-v2 sandboxctl
 
-UNITS := sandbox-proxy.socket sandbox-proxy.service sandbox-recover.service containerd.service.d/sandbox-recover.conf
+UNITS := sandbox-proxy.socket sandbox-proxy.service sandbox-recover.service containerd.service.d/sandbox-recover.conf \
+	sandbox-recover-docker.service docker.service.d/sandbox-recover.conf
 # $(call install_units,PREFIX)
 install_units = set -e; for unit in $(UNITS); do install -D -m 644 packaging/systemd/$$unit '$(1)/lib/systemd/system/'$$unit; done
+# A reload can take their GPUs from running containers, so it is only for units that have changed.
+units_are_installed = (for unit in $(UNITS); do cmp -s packaging/systemd/$$unit '$(DESTDIR)$(PREFIX)/lib/systemd/system/'$$unit || exit 1; done)
 reload_systemd = [ -n '$(DESTDIR)' ] || [ ! -d /run/systemd/system ] || [ "$$(id -u)" != 0 ] || systemctl daemon-reload
+
+# Each pass over client-go is slow, so this module does without the race detector, and only golangci-lint vets it.
+AGENT := cmd/sandbox-agent
 
 TOOLS := .tools/bin
 TEST_BIN := bin/test
@@ -30,7 +40,7 @@ PARALLEL ?= 8
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: build install uninstall test test-unit test-integration test-binaries harness controller tools lint demo clean need-go need-cc need-root
+.PHONY: build install uninstall test test-unit test-integration test-binaries harness controller tools lint demo package-lists clean need-go need-cc need-root
 
 # The shim starts twice for every container, and sooner without gRPC's packages to initialise.
 build: need-go
@@ -45,8 +55,7 @@ install: build
 		install -m 755 bin/$$program '$(DESTDIR)$(PREFIX)/bin/'.$$program.new; \
 		mv -f '$(DESTDIR)$(PREFIX)/bin/'.$$program.new '$(DESTDIR)$(PREFIX)/bin/'$$program; \
 	done
-	$(call install_units,$(DESTDIR)$(PREFIX))
-	$(reload_systemd)
+	$(units_are_installed) || { $(call install_units,$(DESTDIR)$(PREFIX)); $(reload_systemd); }
 
 uninstall:
 	rm -f $(addprefix '$(DESTDIR)$(PREFIX)/bin/',$(PROGRAMS)) $(addprefix '$(DESTDIR)$(PREFIX)/lib/systemd/system/',$(UNITS))
@@ -55,12 +64,13 @@ uninstall:
 test: need-root test-unit test-integration
 
 test-unit: need-go $(if $(RACE),need-cc)
-	$(GO) test $(RACE) $(TESTFLAGS) $$($(GO) list ./... | grep -v '^$(MODULE)/integration')
-	$(GO) test -C steady $(RACE) $(TESTFLAGS) ./...
+	$(GO_TEST) $(RACE) $(TESTFLAGS) $$($(GO) list ./... | grep -v '^$(MODULE)/integration')
+	cd steady && $(GO_TEST) $(RACE) $(TESTFLAGS) ./...
+	cd $(AGENT) && CGO_ENABLED=0 $(GO_TEST) $(TESTFLAGS) ./...
 
 # Suites that need more than containerd and runc carry a build tag, and have their own targets in mk/.
 test-integration: need-root test-binaries
-	$(GO) test $(RACE) -count=1 -p 1 -parallel $(PARALLEL) -timeout 20m $(TESTFLAGS) ./integration/...
+	$(GO_TEST) $(RACE) -count=1 -p 1 -parallel $(PARALLEL) -timeout 20m $(TESTFLAGS) ./integration/...
 
 # The product as the integration tests run it: with failpoints, and the server under the race detector.
 test-binaries: harness controller $(if $(RACE),need-cc)
@@ -70,7 +80,7 @@ test-binaries: harness controller $(if $(RACE),need-cc)
 
 # All that integration/internal/harness needs, apart from the product.
 harness: need-go tools
-	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/internal/nodeinit ./integration/internal/workload
+	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./shimtest/internal/...
 
 # A user of package steady, for the tests and the demo.
 controller: need-go
@@ -98,15 +108,20 @@ lint: export CGO_ENABLED = 0
 lint: $(TOOLS)/golangci-lint
 	$(GO) vet -tags '$(strip $(LINT_TAGS))' ./...
 	$(TOOLS)/golangci-lint run --build-tags $(subst $() ,$(comma),$(strip $(LINT_TAGS))) ./...
-	$(GO) vet ./internal/failpoint
+	$(GO) vet ./internal/build/failpoint
 	set -e; for module in steady integration/controller; do \
 		$(GO) vet -C $$module ./...; \
 		(cd $$module && $(abspath $(TOOLS))/golangci-lint run ./...); \
 	done
+	cd $(AGENT) && $(abspath $(TOOLS))/golangci-lint run ./...
 
 demo: need-root build harness controller
 	$(GO_BUILD) -o $(TEST_BIN)/ ./integration/demo
 	SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin $(TEST_BIN)/demo
+
+APT_INSTALL := DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends
+package-lists: need-root
+	apt-get -qq update
 
 clean:
 	rm -rf bin dist

@@ -22,6 +22,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
+// The events come in the order of the calls, and init's exit follows those of its execs.
 func TestLifecycleAndItsEvents(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	task := f.Create(harness.Container{ID: "life", Steps: "mark ran await go exit 9"}, nil)

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/control"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
 )
 
 // crashServer kills the server, and waits until another has taken the keepers on.
@@ -43,8 +43,15 @@ func awaitServer(f *harness.Fixture) control.Status {
 // banServer kills the server, and lets no other start until the function that it returns is called.
 func banServer(f *harness.Fixture) (allow func()) {
 	f.T.Helper()
-	f.Must(f.Mount("tmpfs", f.ServerDir(), "tmpfs", syscall.MS_RDONLY, ""))
+	allow = banNextServer(f)
 	f.Must(f.KillServer(f.Ctx))
+	return allow
+}
+
+// banNextServer is banServer for a server that has yet to die.
+func banNextServer(f *harness.Fixture) (allow func()) {
+	f.T.Helper()
+	f.Must(f.Mount("tmpfs", f.ServerDir(), "tmpfs", syscall.MS_RDONLY, ""))
 	return func() {
 		f.T.Helper()
 		require.Empty(f.T, f.Servers())
@@ -200,6 +207,7 @@ func (s *streams) finish() {
 	require.Equal(f.T, screen+"43 132\r\n", s.shown.String())
 }
 
+// FIFOs, stdin, terminals, log files and loggers have no gap and no repeat.
 func TestStreamsGoOnThroughServerCrashes(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	s := startStreams(f)
@@ -219,6 +227,7 @@ func TestStreamsGoOnThroughServerCrashes(t *testing.T) {
 	s.finish()
 }
 
+// The keeper alone keeps the real code and time.
 func TestExitWhileContainerdAndServerAreDead(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	task := f.Run(harness.Container{ID: "ends", Steps: "await go exit 42"}, nil)

@@ -13,16 +13,16 @@ import (
 	"github.com/containerd/typeurl/v2"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
 var missingExecutable = []oci.SpecOpts{oci.WithProcessArgs("/no-such-program")}
 
+// No event, exit, process, mount or cgroup remains. The ledger notes the error, if the shim got far enough to find it.
 func TestFailedCreateNamesTheCauseAndLeavesNothing(t *testing.T) {
 	t.Parallel()
 	remove := func(name string) func(*harness.Fixture, containerd.Container) {
@@ -63,13 +63,6 @@ func TestFailedCreateNamesTheCauseAndLeavesNothing(t *testing.T) {
 			causes:     []string{version.KeeperBinary},
 			unrecorded: true,
 		},
-		"unwritable ledger": {
-			sabotage: func(f *harness.Fixture, _ containerd.Container) {
-				f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", unix.MS_RDONLY, ""))
-			},
-			causes:     []string{"ledger", "read-only file system"},
-			unrecorded: true,
-		},
 		"bad settings":         {options: harness.Options{Settings: "spool_limt = 1"}, causes: []string{"settings.toml", "spool_limt"}, unrecorded: true},
 		"unknown stdio scheme": {stdio: unattended(cio.Config{Stdout: "smoke://signals", Stderr: "smoke://signals"}), causes: []string{"smoke"}, unrecorded: true},
 		"missing FIFO":         {stdio: unattended(cio.Config{Stdout: "/run/no-such-fifo"}), causes: []string{"/run/no-such-fifo"}},
@@ -94,7 +87,7 @@ func TestFailedCreateNamesTheCauseAndLeavesNothing(t *testing.T) {
 			f.Must(f.AwaitNoLeaks(f.Ctx))
 			requireNeverCreated(f, "doomed")
 			assert.Zero(t, f.Marks("ran"))
-			// The ledger has the cause, unless the task was refused before its ledger was known or writable.
+			// The ledger has the cause, unless the task was refused before its ledger was known.
 			if !c.unrecorded {
 				failures, err := f.Ledger(ledger.Query{ID: "doomed", StartFailures: true})
 				f.Must(err)

@@ -3,6 +3,7 @@ package integration
 import (
 	"fmt"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 	"github.com/sandboxshim/sandboxshim/integration/internal/kubenode"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
 )
 
 func parallelCRI(t *testing.T, options harness.Options) *kubenode.CRI {
@@ -32,6 +34,8 @@ func requireCRIExit(n *kubenode.CRI, id string, code uint32) {
 	require.Equal(n.T, recordedExit(n.Fixture, n.Record(id)), harness.NewExit(code, time.Unix(0, status.FinishedAt)))
 }
 
+// While CRI has a backlog of output to read, State says running, and Wait and the exit event wait. Then they give the real
+// exit.
 func TestExitWaitsForCRIToCatchUp(t *testing.T) {
 	t.Parallel()
 	for name, settings := range map[string]string{"spooled": "", "still in the pipes": "spool_limit = 1"} {
@@ -53,11 +57,15 @@ func TestExitWaitsForCRIToCatchUp(t *testing.T) {
 				return state.Status
 			}
 			f.Eventually("the quiet one is stopped", func() bool { return statusOf(quiet) == tasktypes.Status_STOPPED })
-			f.Eventually("the exits are announced", func() bool { return awaitServer(f).UndeliveredEvents >= len(ids) })
+			f.Eventually("the exits are settled", func() bool {
+				stopped := slices.DeleteFunc(awaitServer(f).Keepers[0].Tasks, func(t control.Task) bool { return t.Status != "stopped" })
+				return len(stopped) == len(ids)
+			})
 			crashServer(f)
-			assert.Equal(t, tasktypes.Status_RUNNING, statusOf(killed))
+			f.Must(errorOf(shim.Kill(f.Ctx, &taskapi.KillRequest{ID: killed, Signal: uint32(syscall.SIGTERM)})))
+			assert.Equal(t, tasktypes.Status_RUNNING, statusOf(killed), "the reader has the grace period")
 
-			require.Error(t, errorOf(shim.Kill(f.Ctx, &taskapi.KillRequest{ID: killed, Signal: uint32(syscall.SIGTERM)})))
+			f.Must(errorOf(shim.Kill(f.Ctx, &taskapi.KillRequest{ID: killed, Signal: uint32(syscall.SIGKILL)})))
 			waited, err := shim.Wait(f.Ctx, &taskapi.WaitRequest{ID: killed})
 			f.Must(err)
 			assert.EqualValues(t, 42, waited.ExitStatus)

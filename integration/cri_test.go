@@ -23,10 +23,10 @@ conf_dir = "/run/no-networks"
 [plugins."io.containerd.grpc.v1.cri".containerd]
 default_runtime_name = "sandbox"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.sandbox]
-runtime_type = %q
+%s
 [plugins."io.containerd.nri.v1.nri"]
 disable = true
-`, harness.Image, harness.Runtime())})
+`, harness.Image, harness.Options{}.Handler())})
 	conn, err := f.Dial()
 	f.Must(err)
 	t.Cleanup(func() { _ = conn.Close() })

@@ -2,7 +2,10 @@ package integration
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -39,6 +42,33 @@ func TestExecHasItsOwnStreamsAndExit(t *testing.T) {
 	requireExecExit(f, task, again, 18)
 }
 
+// A small spec waits for its Start in the keeper, and a large one in a file.
+func TestExecKeepsItsSpecWhileTheServerAndTheRuntimeChange(t *testing.T) {
+	t.Parallel()
+	for _, size := range []int{10, 100_000} {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			elsewhere := t.TempDir()
+			f := parallelNode(t, harness.Options{Path: []string{elsewhere}})
+			task := f.Run(harness.Container{ID: "host", Steps: "pause"}, nil)
+			var stdout harness.Buffer
+			spec, value := harness.ProcessSpec("env VALUE exit 17"), `"é<\`+strings.Repeat("x", size)
+			spec.Env = []string{"VALUE=" + value}
+			exec, err := task.Exec(f.Ctx, "exec", spec, f.Streams(nil, &stdout, &stdout))
+			f.Must(err)
+			if hasLedger() {
+				crashServer(f)
+			}
+			f.Must(os.Rename(filepath.Join(f.BinDir(), "runc"), filepath.Join(elsewhere, "runc")))
+
+			f.Must(exec.Start(f.Ctx))
+			requireExecExit(f, task, exec, 17)
+			assert.Equal(t, value+"\n", stdout.String())
+			specs, _ := filepath.Glob(f.HostPath(f.Bundle("host")) + "/sandbox-shim/[0-9]*.json")
+			assert.Empty(t, specs)
+		})
+	}
+}
+
 func TestExecBeforeTheTaskStarts(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	task := f.Create(harness.Container{ID: "created", Steps: "exit 1"}, nil)
@@ -67,6 +97,7 @@ func TestFailedExecStartReleasesWait(t *testing.T) {
 	assert.NotContains(t, story(eventsOf(f, "host")), "exit doomed")
 }
 
+// An exec that exits at once keeps its code and output, and its events come in order.
 func TestInstantExecs(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	task := f.Run(harness.Container{ID: "host", Steps: "pause"}, nil)
@@ -132,6 +163,7 @@ func awaitShared(name string) string {
 	return `until [ -e "$shared/` + name + `" ]; do sleep 0.05; done`
 }
 
+// Wait returns at the exec's exit. Delete gives the child 10 s, as the stock shim does, and then ends the output.
 func TestExecChildThatKeepsStdout(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	task := f.Run(harness.Container{ID: "host", Steps: "pause"}, nil)

@@ -19,6 +19,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
+// Wait, State, Delete, the events and the ledger give one code and one time. The code is 128+n after signal n.
 func TestExitIsTheSameEverywhere(t *testing.T) {
 	node := parallelNode(t, harness.Options{})
 	for _, c := range []struct {
@@ -57,6 +58,7 @@ func TestExitIsTheSameEverywhere(t *testing.T) {
 	}
 }
 
+// A task that exits at once gets its own code, and its exit event follows its start event.
 func TestInstantExits(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	count := 500

@@ -162,6 +162,7 @@ func workerPid(f *harness.Fixture, running containerd.Task) int {
 	return pid
 }
 
+// Wherever the server is killed inside a call or while it records an exit, the work completes, and only once.
 func TestServerCrashAtEachFailpoint(t *testing.T) {
 	f := parallelNode(t, harness.Options{RuntimeWrapper: countCalls})
 	// Each round has its own time limit, and the bystander's Wait spans them all.
@@ -212,6 +213,7 @@ func TestServerCrashAtEachFailpoint(t *testing.T) {
 	requireExit(f, bystander, 7)
 }
 
+// Whichever server dies during the handover, one goes on serving, and a second try works.
 func TestServerCrashAtEachFailpointOfAnUpgrade(t *testing.T) {
 	f := parallelNode(t, harness.Options{PrivateShim: true})
 	task := f.Run(harness.Container{ID: "steady", Steps: "await go exit 42"}, nil)
@@ -268,6 +270,7 @@ func TestCallThatKeepsKillingTheServerFails(t *testing.T) {
 	endNow(f, "go", neighbour).check(t, waiting.exit().At)
 }
 
+// Nothing is orphaned, whichever step the keeper's death interrupts.
 func TestKeeperKilledAtEachFailpoint(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	bystander := f.Run(harness.Container{ID: "bystander", Steps: "pause"}, nil)

@@ -3,9 +3,11 @@ package integration
 import (
 	"syscall"
 	"testing"
+	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
@@ -13,6 +15,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
+// Removing the container afterwards leaves nothing behind.
 func TestContainerdDiesInsideCreate(t *testing.T) {
 	f := parallelNode(t, harness.Options{
 		RuntimeWrapper: `[ "$verb" = create ] && { "$runtime" "$@" || exit; echo >>"$shared/created"; ` + awaitShared("return") + `; exit; }`,
@@ -106,4 +109,33 @@ func TestProbeOfAHalfMadeTaskIsAlwaysAnswered(t *testing.T) {
 		allow()
 		requireHealthy(f, "next")
 	})
+}
+
+// A starting containerd waits for the Create to be undone, for up to 5 s, and then leaves the ID taken.
+func TestCreateWithATerminalThatARestartCutsOffIsUndoneAtOnce(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	cutOffACreateWithATerminal(f)
+}
+
+func cutOffACreateWithATerminal(f *harness.Fixture) {
+	f.T.Helper()
+	container, err := f.NewContainer(f.Ctx, harness.Container{ID: "cut", Pod: "pod", Steps: "exit 7", Spec: []oci.SpecOpts{oci.WithTTY}})
+	f.Must(err)
+	onTerminal := func() cio.Creator { return f.Streams(nil, new(harness.Buffer), nil, cio.WithTerminal) }
+	f.Must(f.WrapRuntime(`[ "$verb" = create ] && { "$runtime" "$@" || exit; echo >>"$shared/created"; ` + awaitShared("return") + `; exit; }`))
+	created := inBackground(func() error { return errorOf(container.NewTask(f.Ctx, onTerminal())) })
+	f.AwaitMark("created")
+	shim := f.Shim("cut")
+	f.Down(syscall.SIGKILL)
+	require.Error(f.T, created())
+	f.Must(f.Trigger("return"))
+
+	// This Delete is the starting containerd's, and has its turn after the Create.
+	requireCode(f.T, codes.NotFound, errorOf(shim.Delete(within(f, 4*time.Second), &taskapi.DeleteRequest{ID: "cut"})))
+	f.Must(shim.Close())
+	f.Up()
+	task, err := container.NewTask(f.Ctx, onTerminal())
+	f.Must(err)
+	f.Must(task.Start(f.Ctx))
+	assert.EqualValues(f.T, 7, f.Wait(task).Code)
 }

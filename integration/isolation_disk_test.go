@@ -148,6 +148,7 @@ func signalWorker(f *harness.Fixture, signal syscall.Signal) {
 	f.Must(f.Signal(worker, signal))
 }
 
+// Other pods are served while one waits for a frozen disk, also through a crash or an upgrade of the server.
 func TestIsolationOfAFrozenDisk(t *testing.T) {
 	t.Parallel()
 	faults := map[string]func(*harness.Fixture){
@@ -182,6 +183,7 @@ func TestIsolationOfAFrozenDisk(t *testing.T) {
 	}
 }
 
+// Another disk worker takes over the work of one that is killed or stopped.
 func TestIsolationOfALostWorker(t *testing.T) {
 	t.Parallel()
 	for name, signal := range map[string]syscall.Signal{"killed": syscall.SIGKILL, "stopped": syscall.SIGSTOP} {
@@ -205,6 +207,7 @@ func TestIsolationOfALostWorker(t *testing.T) {
 	}
 }
 
+// A mount that completes after its Create was given up is undone, and does not touch the next run of the ID.
 func TestIsolationOfACreateThatIsGivenUp(t *testing.T) {
 	t.Parallel()
 	requests := map[string]func(*harness.Fixture, *harness.Disk) *tasks.CreateTaskRequest{
@@ -325,6 +328,7 @@ func TestIsolationOfAKeeperLostWithTheLedgerFrozen(t *testing.T) {
 	}
 }
 
+// No other pod waits for the clean-up of one that is stuck on a frozen disk.
 func TestIsolationOfAStuckPodsCleanUp(t *testing.T) {
 	t.Parallel()
 	t.Run("its mount is pending", func(t *testing.T) {

@@ -33,6 +33,17 @@ func addExecs(f *harness.Fixture, shim *harness.Shim, id string, count int, stre
 	f.Must(group.Wait())
 }
 
+// Exec needs less time than its event. Its callers are slowed down long before the shim would drop events.
+func TestAFloodOfExecsDoesNotOutrunItsEvents(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	f.Run(harness.Container{ID: "busy", Steps: "pause"}, nil)
+	const execs = 5000
+	addExecs(f, f.Shim("busy"), "busy", execs, "")
+	f.Must(f.SyncEvents(f.Ctx))
+	assert.Less(t, execs-len(f.Events.Of("busy")), 3000, "events that have yet to come")
+}
+
+// One task's flood of events does not delay another task's events.
 func TestIsolationOfAnEventBacklog(t *testing.T) {
 	const backlog = 2000
 	f := parallelNode(t, harness.Options{})

@@ -100,6 +100,7 @@ func forEachPoison(t *testing.T, test func(t *testing.T, f *harness.Fixture, act
 	}
 }
 
+// A request fails after four crashes of the server, or after one panic.
 func TestIsolationOfAPoisonedCommit(t *testing.T) {
 	const point = "commit.stdin-closed.before"
 	forEachPoison(t, func(t *testing.T, f *harness.Fixture, action string) {
@@ -122,6 +123,7 @@ func TestIsolationOfAPoisonedCommit(t *testing.T) {
 	})
 }
 
+// A request that crashes every server is undone and fails with Aborted. No other request is blamed.
 func TestIsolationOfAPoisonedRequest(t *testing.T) {
 	t.Parallel()
 	const id = "victim"
@@ -219,6 +221,7 @@ func TestIsolationOfAPoisonedWait(t *testing.T) {
 	})
 }
 
+// Clients get the real exit even if recording it crashes every server.
 func TestIsolationOfAPoisonedExit(t *testing.T) {
 	const point = "commit.exited.before@victim"
 	forEachPoison(t, func(t *testing.T, f *harness.Fixture, action string) {
@@ -240,6 +243,7 @@ func TestIsolationOfAPoisonedExit(t *testing.T) {
 	})
 }
 
+// Servers that crash for no request's fault are restarted more and more slowly.
 func TestIsolationOfACrashLoopWithNoCause(t *testing.T) {
 	const (
 		point = "event.forward.before"

@@ -12,6 +12,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
+// The keeper makes its socket again.
 func TestIsolationOfARemovedKeeperSocket(t *testing.T) {
 	t.Parallel()
 	// loseSocket removes the socket of the pod "pod", and returns its path and its one task's end.
@@ -49,6 +50,7 @@ func TestIsolationOfARemovedKeeperSocket(t *testing.T) {
 	})
 }
 
+// The shim's directory in a bundle is made again when it is next needed.
 func TestIsolationOfARemovedStateDirectory(t *testing.T) {
 	t.Parallel()
 	for name, crash := range map[string]bool{"alone": false, "and a server crash": true} {

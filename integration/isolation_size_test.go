@@ -22,6 +22,7 @@ var undeletedExecs = flag.Int("undeleted-execs", 1500, "the number of execs in T
 // loopDeadline ends a call that is retried for ever. Such a loop keeps a CPU busy, so it gets less than Patience.
 const loopDeadline = 30 * time.Second
 
+// Every call still works for a task with thousands of undeleted execs.
 func TestIsolationOfUndeletedExecs(t *testing.T) {
 	// Together the paths of the execs' streams are more than the 16 MiB of one message to a keeper.
 	const pathBytes, element = 17 << 20, "/directory"

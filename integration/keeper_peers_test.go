@@ -20,10 +20,10 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/version"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 )
 
 // A rawClient is a ttrpc connection to a shim that sends and reads only when told to.
@@ -89,8 +89,11 @@ type loneKeeper struct {
 func startLoneKeeper(f *harness.Fixture) *loneKeeper {
 	f.T.Helper()
 	address := filepath.Join(f.Dir, "lone")
-	lock, listener, err := serverDirOf(f, address).Claim()
+	dir := serverDirOf(f, address)
+	lock, listener, err := dir.Claim()
 	f.Must(err)
+	// The keeper cannot replace a mount point, and so bears with a test that is slow to answer.
+	f.Must(f.Mount(string(dir), string(dir), "", unix.MS_BIND, ""))
 	k := &loneKeeper{f: f, socket: filepath.Join(f.Dir, "sockets", "keeper"), log: new(harness.Buffer), listener: listener}
 	f.Must(os.Mkdir(filepath.Dir(k.socket), 0o700))
 	socket, err := unixsock.Listen(k.socket)

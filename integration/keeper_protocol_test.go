@@ -19,8 +19,8 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 )
 
 func TestKeeperTakesItsRulesFromTheServer(t *testing.T) {
@@ -84,7 +84,7 @@ func TestKeeperWithALargeStateAttaches(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	k := startLoneKeeper(f)
 	k.holdTask() // an empty keeper would leave if the commit were slow to build
-	k.welcome(wire.TaskRules())
+	// There is no Welcome, after which the keeper would hang up on a test that is silent while it reads so much.
 	const records, calls = 100, 8
 	// One commit, as a server of version 1 would send it.
 	commit, value := new(wire.Commit), make([]byte, 1<<20)
@@ -305,18 +305,19 @@ func TestKeeperReplacesAServerThatHasNoSocket(t *testing.T) {
 	requireRunning(f, old)
 }
 
-func TestCreateNamesTheCauseWhenAnotherProcessHoldsTheServersLock(t *testing.T) {
+func TestCreateNamesTheCauseWhenTheServersLockCannotBeHad(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	dir := serverDirOf(f, f.Address())
 	lock, listener, err := dir.Claim()
 	f.Must(err)
 	defer lock.Close()
 	f.Must(listener.Close())
+	f.Must(f.Mount(string(dir), string(dir), "", syscall.MS_BIND, "")) // so that the keeper cannot replace it
 
 	container, err := f.NewContainer(f.Ctx, harness.Container{ID: "refused", Steps: "exit 0"})
 	f.Must(err)
 	_, err = container.NewTask(within(f, harness.Patience()/2), cio.NullIO)
-	require.ErrorContains(t, err, "holds the lock of "+string(dir))
+	require.ErrorContains(t, err, "holds the server's lock but does not serve: replace "+string(dir))
 	f.Must(lock.Close())
 	requireHealthy(f, "next")
 }

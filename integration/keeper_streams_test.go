@@ -146,6 +146,7 @@ func limitShimPids(f *harness.Fixture, limit int) *runcoptions.Options {
 	return &runcoptions.Options{ShimCgroup: name}
 }
 
+// The keeper's threads do not grow with the number of streams that have lost their readers.
 func TestStreamsWithoutReadersFitIntoPidsMax(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	task := f.Run(harness.Container{ID: "host", Steps: "pause", RuntimeOptions: limitShimPids(f, 64)}, nil)

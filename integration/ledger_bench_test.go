@@ -10,11 +10,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
-	"github.com/sandboxshim/sandboxshim/internal/ledgertest"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerstore"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgertest"
 )
 
 // BenchmarkLargeLedger measures the real programs on a ledger of ten times the
@@ -54,6 +56,53 @@ func BenchmarkLargeLedger(b *testing.B) {
 				b.ReportMetric(float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)/1024, "peak-MiB")
 				b.ReportMetric((cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()).Seconds(), "CPU-s")
 			}
+		})
+	}
+}
+
+// BenchmarkCrashLoop times the programs that need a container's latest run, with and without a month of earlier ones.
+func BenchmarkCrashLoop(b *testing.B) {
+	for _, earlier := range []int{0, 43_000} {
+		b.Run(fmt.Sprint("earlier=", earlier), func(b *testing.B) {
+			f := harness.New(b, harness.Options{})
+			task := f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil)
+			f.Wait(task)
+			record := f.Record("job")
+			record.WorkDirID = "another"
+			for i := range earlier {
+				record.RunID, record.CreatedUptime = fmt.Sprintf("%032x", i), time.Duration(i+1)
+				leaveRecord(f, record)
+			}
+			require.Empty(b, ledgerstore.New(f.LedgerDir()).Maintain(ledgerstore.Retention{}))
+
+			b.Run("recover", func(b *testing.B) {
+				f := f.For(b)
+				f.Down(syscall.SIGKILL)
+				for b.Loop() {
+					require.Zero(b, f.Recover())
+				}
+				f.Up()
+			})
+			b.Run("wait", func(b *testing.B) {
+				for b.Loop() {
+					require.Equal(b, "42\n", f.For(b).Output("sandboxctl", "wait", "job"))
+				}
+			})
+			b.Run("proxy", func(b *testing.B) {
+				f := f.For(b)
+				f.StartProxy()
+				container, err := f.ProxyClient().LoadContainer(f.Ctx, "job")
+				f.Must(err)
+				task, err := container.Task(f.Ctx, nil)
+				f.Must(err)
+				for b.Loop() {
+					f.Must(errorOf(task.Delete(f.Ctx)))
+					task, err = container.NewTask(f.Ctx, cio.NullIO)
+					f.Must(err)
+					f.Must(task.Start(f.Ctx))
+					require.EqualValues(b, 42, f.Wait(task).Code)
+				}
+			})
 		})
 	}
 }

@@ -152,17 +152,12 @@ func TestRetentionKeepsUpWithDeletions(t *testing.T) {
 	assert.Equal(t, []string{"run-4", "run-5"}, idsOf(listing))
 }
 
+// The exits of existing tasks are recorded, in the space that was reserved at Create.
 func TestFullLedgerDisk(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", 0, "size=1m"))
 	task := f.Run(harness.Container{ID: "reserved", Steps: "await go exit 42"}, nil)
 	free := fillDisk(f, f.LedgerDir())
-
-	refused, err := f.NewContainer(f.Ctx, harness.Container{ID: "refused"})
-	f.Must(err)
-	_, err = refused.NewTask(f.Ctx, cio.NullIO)
-	require.ErrorContains(t, err, "no space left on device")
-	requireNeverCreated(f, "refused")
 
 	f.Must(f.KillServer(f.Ctx))
 	endNow(f, "go")
@@ -171,6 +166,7 @@ func TestFullLedgerDisk(t *testing.T) {
 	requireHealthy(f, "later")
 }
 
+// Clients get the exit all the same, and the write is retried, also after Delete.
 func TestFailingLedgerDiskIsRetried(t *testing.T) {
 	t.Parallel()
 	for name, deleted := range map[string]bool{"task exists": false, "task deleted": true} {
@@ -252,6 +248,7 @@ func TestStalledExitOfAnUnstartedTaskNeverShowsItRunning(t *testing.T) {
 	requireExit(f, task, 137)
 }
 
+// Containers can still be stopped and removed. New ones are refused, as under the stock shim.
 func TestFullStateDirectory(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	f.Must(f.Mount("", "/run", "", syscall.MS_REMOUNT, "size=4m"))

@@ -2,10 +2,8 @@ package integration
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -24,6 +22,8 @@ import (
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
+// The pod's running containers end with 137, and their records say shim-lost. An exit that the keeper had seen stays as it
+// was.
 func TestKilledKeeperCostsOnlyItsPod(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct{ containerdDown, serverDead bool }{
@@ -78,11 +78,8 @@ func TestKilledKeeperCostsOnlyItsPod(t *testing.T) {
 				assert.False(t, record.Authoritative())
 				assert.Equal(t, task.Pid(), record.Pid)
 				span{before, time.Now()}.check(t, record.ExitedAt)
-				told := harness.NewExit(255, record.ExitedAt)
-				if record.ExitCode != nil || kernelKeepsExitStatus(f) {
-					told = recordedExit(f, record)
-					assert.EqualValues(t, 137, told.Code, task.ID())
-				}
+				told := recordedExit(f, record)
+				assert.EqualValues(t, 137, told.Code, task.ID())
 				if !c.containerdDown {
 					f.AwaitEvent(topicExit, task.ID(), "")
 				}
@@ -106,16 +103,6 @@ func requireOnlyExit(f *harness.Fixture, task containerd.Task, exit harness.Exit
 			assert.Equal(f.T, exit, harness.NewExit(e.ExitStatus, e.ExitedAt.AsTime()), task.ID())
 		}
 	}
-}
-
-// kernelKeepsExitStatus reports whether a pidfd gives the status of a process that another reaped.
-func kernelKeepsExitStatus(f *harness.Fixture) bool {
-	f.T.Helper()
-	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
-	f.Must(err)
-	var major, minor int
-	f.Must(errorOf(fmt.Sscanf(string(release), "%d.%d", &major, &minor)))
-	return slices.Compare([]int{major, minor}, []int{6, 15}) >= 0
 }
 
 func TestExitThatOnlyTheKeeperSawOutlastsIt(t *testing.T) {
@@ -179,6 +166,7 @@ func TestShutdownRecordsExitsAndEndsOurProcesses(t *testing.T) {
 	}
 }
 
+// Finished runs are unchanged. The others say reboot, with no code, and a time by which they were over.
 func TestReboot(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	requireHealthy(f, "deleted")

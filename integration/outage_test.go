@@ -17,6 +17,7 @@ import (
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
+// A running task and its exec keep their pids, and a new Wait blocks until the real exit.
 func TestRunningAcrossRestart(t *testing.T) {
 	forEachStop(t, func(t *testing.T, f *harness.Fixture, stop syscall.Signal) {
 		task := f.Run(harness.Container{ID: "running", Steps: "await init exit 42"}, nil)
@@ -59,6 +60,7 @@ func TestCreatedAndPausedAcrossRestart(t *testing.T) {
 	requireExit(f, paused, 2)
 }
 
+// containerd gets the real code, and the moment at which the process ended.
 func TestExitWhileContainerdIsDown(t *testing.T) {
 	forEachStop(t, func(t *testing.T, f *harness.Fixture, stop syscall.Signal) {
 		task := f.Run(harness.Container{ID: "ends", Steps: "await go exit 42"}, nil)
@@ -137,6 +139,7 @@ func TestPendingEventsGoBeforeDeleteReturns(t *testing.T) {
 	assert.Equal(t, []string{"create", "start", "exit", "delete"}, story(harness.Distinct(eventsOf(f, "hasty"))))
 }
 
+// The events that containerd does not take stay queued, and arrive after Delete has returned.
 func TestDeleteDoesNotWaitForEverForContainerd(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	f.Run(harness.Container{ID: "pod", Pod: "pod", Steps: "pause"}, nil)
@@ -154,6 +157,7 @@ func TestDeleteDoesNotWaitForEverForContainerd(t *testing.T) {
 	requireExitEvent(f, "member", "", task.Pid(), harness.NewExit(42, deleted.ExitedAt.AsTime()))
 }
 
+// The OOM event comes before the exit event, and the record tells init's OOM kill from a child's.
 func TestOOMKillWhileContainerdIsDown(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	const limit = 32 << 20

@@ -96,7 +96,7 @@ func TestCleanUpAfterAKeeperSparesAPidsNextOwner(t *testing.T) {
 	requireNoTrace(f, "unseen")
 	record := f.Record("unseen")
 	assert.Equal(t, ledger.SourceShimLost, record.Source)
-	assert.Nil(t, record.ExitCode, "nobody saw the exit")
+	assert.Equal(t, new(uint32(137)), record.ExitCode, "nobody saw the exit")
 	assert.NotZero(t, record.ExitedAt)
 	requireHealthy(f, "later")
 	for _, heir := range heirs {

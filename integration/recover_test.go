@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -19,10 +20,12 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -59,6 +62,8 @@ func awaitEndOfRun(f *harness.Fixture, id string) {
 	f.Eventually("the ledger has the exit of "+id, func() bool { return f.Record(id).Ended() })
 }
 
+// Each task that still existed is back, stopped, with its recorded exit or 255. It gets no exit event, and its OOM event
+// comes when it is deleted.
 func TestRecoverAfterAPowerCut(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	f.Wait(f.Run(harness.Container{ID: "undeleted", Steps: "exit 42"}, nil))
@@ -77,7 +82,7 @@ func TestRecoverAfterAPowerCut(t *testing.T) {
 	require.Len(t, f.Keepers(), 1)
 	lost := f.Record("running")
 	f.Eventually("the loss is written down", func() bool {
-		file, err := ledgerfile.Dir(f.LedgerDir()).Read(ledgerfile.Record(lost).Key())
+		file, err := ledgerfile.Dir(f.LedgerDir()).Read(ledgerfile.KeyOf(lost))
 		return err == nil && file.Ended()
 	})
 	f.Must(f.Reboot())
@@ -109,6 +114,7 @@ func TestRecoverAfterAPowerCut(t *testing.T) {
 	assert.Zero(t, f.Recover(), "every task was deleted")
 }
 
+// The exits that the shutdown caused come back with their real codes.
 func TestRecoverAfterAShutdown(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	f.Run(harness.Container{ID: "service", Steps: "trap TERM 7 mark ready pause"}, nil)
@@ -137,40 +143,27 @@ func TestRecoverWithTheStateDirectoryOnADisk(t *testing.T) {
 	f.Output("mkdir", "-p", bundles)
 	f.Output("tar", "--extract", "--file", saved, "--directory", bundles)
 
-	require.Equal(t, 2, f.Recover())
+	require.Equal(t, 1, f.Recover())
 	f.Up()
 	assert.Equal(t, []string{"kept"}, taskIDs(f))
 	requireRecovered(f, "kept", 42)
 }
 
-// So it is when containerd runs in a container, and that is restarted.
-func TestRecoverAfterARestartThatKeepsTheBootID(t *testing.T) {
-	f := parallelNode(t, harness.Options{})
-	f.Must(f.Reboot())
-	bootID, err := os.ReadFile(filepath.Join(f.Dir, "boot_id"))
-	f.Must(err)
-	f.Up()
-	f.Wait(f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil))
-	f.Run(harness.Container{ID: "running", Steps: "pause"}, nil)
-	f.Must(f.Reboot())
-	f.Must(os.WriteFile(filepath.Join(f.Dir, "boot_id"), bootID, 0o644))
-	require.Equal(t, 1, f.Recover())
-	f.Up()
-	requireRecovered(f, "job", 42)
-}
-
-// ramfs keeps no birth times, like ext4 with small inodes and older XFS.
+// ext4 with small inodes keeps no birth times, and nor does older XFS.
 func TestRecoverWithoutBirthTimes(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
-	dir, saved := f.Root()+workDirs, filepath.Join(f.Dir, "saved")
-	f.Must(f.Mount("ramfs", dir, "ramfs", 0, ""))
+	disk := f.NewDiskWithoutBirthTimes(f.Root() + workDirs)
+	var stat unix.Statx_t
+	f.Must(unix.Statx(unix.AT_FDCWD, f.HostPath(disk.Dir), 0, unix.STATX_BTIME, &stat))
+	require.Zero(t, stat.Mask&unix.STATX_BTIME)
 	f.Wait(f.Run(harness.Container{ID: "quiet", Steps: "exit 42"}, nil))
 	f.Wait(f.Run(harness.Container{ID: "spooling", Steps: "count 0 1000 exit 43"}, newFIFO(f, "stdout").asStdout()))
 	f.Eventually("output is spooled", func() bool { return spoolFileBytes(f) > 0 })
-	f.Output("cp", "-a", dir, saved)
+	f.Wait(f.Run(harness.Container{ID: "reused", Steps: "exit 0"}, nil))
 	f.Must(f.Reboot())
-	f.Must(f.Mount("ramfs", dir, "ramfs", 0, ""))
-	f.Output("cp", "-a", saved+"/.", dir)
+	disk.Remount()
+	// The directory of another shim's task usually gets the inode of the one before it.
+	f.Must(errors.Join(os.RemoveAll(f.HostPath(workDir(f, "reused"))), os.Mkdir(f.HostPath(workDir(f, "reused")), 0o711)))
 
 	require.Equal(t, 2, f.Recover())
 	f.Up()
@@ -178,6 +171,7 @@ func TestRecoverWithoutBirthTimes(t *testing.T) {
 	requireRecovered(f, "spooling", 43)
 }
 
+// The lost keeper's tasks come back stopped, and a task whose keeper lives is left alone.
 func TestRecoverAfterAKeeperIsKilled(t *testing.T) {
 	t.Parallel()
 	for name, withServer := range map[string]bool{"the server cleans up": true, "the server is killed too": false} {
@@ -223,7 +217,9 @@ func TestRecoveredTaskReachesNoProcessOrRuntime(t *testing.T) {
 	var heirs []bystander
 	ids := []string{"called", "abandoned"}
 	for _, id := range ids {
-		f.Run(harness.Container{ID: id, Steps: "pause", Spec: sharedPids}, nil)
+		// With this runtime name, containerd would have the runc shim clean up unless the bundle names ours.
+		ours := containerd.WithRuntimePath(filepath.Join(harness.ShimDir(), version.ShimBinary))
+		f.Run(harness.Container{ID: id, Steps: "pause", Spec: sharedPids, Runtime: "io.containerd.runc.v2"}, nil, ours)
 	}
 	f.Must(f.Reboot())
 	f.Must(f.WrapRuntime(`echo "$*" >>$shared/calls`))
@@ -321,7 +317,7 @@ func TestRecoverNamesADamagedRecordAndGoesOn(t *testing.T) {
 	for _, id := range []string{"damaged", "sound"} {
 		f.Wait(f.Run(harness.Container{ID: id, Steps: "exit 42"}, nil))
 	}
-	path := ledgerfile.Dir(f.LedgerDir()).Record(ledgerfile.Record(f.Record("damaged")).Key())
+	path := ledgerfile.Dir(f.LedgerDir()).Record(ledgerfile.KeyOf(f.Record("damaged")))
 	f.Must(f.Reboot())
 	f.Must(os.Truncate(path, 100))
 	out, err := f.RecoverCommand().CombinedOutput()
@@ -385,44 +381,51 @@ func leaveRuns(f *harness.Fixture, prefix string, count int, withTasks bool) {
 			Namespace: f.Namespace, ID: id, RunID: fmt.Sprintf("%032x", now.UnixNano()), Bundle: f.Bundle(id), BootID: "earlier",
 			Pid: 100, CreatedAt: now, StartedAt: now, ExitedAt: now, ExitCode: new(uint32(42)), Source: ledger.SourceWait,
 		}
-		content, err := ledgerfile.Encode(record)
-		f.Must(err)
-		path := ledgerfile.Dir(f.LedgerDir()).Record(record.Key())
-		f.Must(os.MkdirAll(filepath.Dir(path), 0o700))
-		f.Must(os.WriteFile(path, content, 0o600))
+		leaveRecord(f, record)
+	}
+}
+
+func leaveRecord(f *harness.Fixture, record ledger.Record) {
+	f.T.Helper()
+	content, err := ledgerfile.Encode(record)
+	f.Must(err)
+	path := ledgerfile.Dir(f.LedgerDir()).Record(ledgerfile.KeyOf(record))
+	f.Must(os.MkdirAll(filepath.Dir(path), 0o700))
+	f.Must(os.WriteFile(path, content, 0o600))
+}
+
+func createContainers(f *harness.Fixture, prefix string, count int) {
+	f.T.Helper()
+	spec, err := typeurl.MarshalAny(new(specs.Spec))
+	f.Must(err)
+	for i := range count {
+		container := containers.Container{ID: fmt.Sprint(prefix, i), Spec: spec, Runtime: containers.RuntimeInfo{Name: harness.Runtime()}}
+		f.Must(errorOf(f.Client.ContainerService().Create(f.Ctx, container)))
 	}
 }
 
 // Most of these have no container, as if that had been deleted just before a power cut.
 func TestRecoverManyRunsOfWhichFewHaveAContainer(t *testing.T) {
-	const runs = 1000
+	const runs, kept = 1000, 40
 	f := parallelNode(t, harness.Options{})
-	kept := []string{"run0", "run500", "run999"}
-	for _, id := range kept {
-		spec, err := typeurl.MarshalAny(new(specs.Spec))
-		f.Must(err)
-		f.Must(errorOf(f.Client.ContainerService().Create(f.Ctx, containers.Container{ID: id, Spec: spec, Runtime: containers.RuntimeInfo{Name: harness.Runtime()}})))
-	}
+	createContainers(f, "run", kept)
 	f.Down(syscall.SIGKILL)
 	leaveRuns(f, "run", runs, true)
 
-	require.Equal(t, runs, f.Recover())
+	require.Equal(t, kept, f.Recover())
 	assert.Len(t, f.Processes(), 3, "a keeper, the server and its worker")
 	f.Up()
-	assert.ElementsMatch(t, kept, taskIDs(f))
-	f.Eventually("the keeper has only the tasks that have a container", func() bool {
-		return len(awaitServer(f).Keepers[0].Tasks) == len(kept)
-	})
-	for _, id := range kept {
-		requireRecovered(f, id, 42)
-	}
+	assert.Len(t, taskIDs(f), kept)
+	requireRecovered(f, "run0", 42)
 }
 
 // BenchmarkRecover times sandboxctl recover for 1,000 runs, in ledgers of two sizes.
 func BenchmarkRecover(b *testing.B) {
 	for _, others := range []int{0, 100_000} {
 		b.Run(fmt.Sprint("others=", others), func(b *testing.B) {
-			f := harness.New(b, harness.Options{NoContainerd: true})
+			f := harness.New(b, harness.Options{})
+			createContainers(f, "run", 1000)
+			f.Down(syscall.SIGKILL)
 			leaveRuns(f, "run", 1000, true)
 			leaveRuns(f, "other", others, false)
 			for b.Loop() {

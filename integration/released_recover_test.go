@@ -6,7 +6,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
@@ -32,12 +31,13 @@ func TestReleasedRecordsAreRecovered(t *testing.T) {
 			f.Up()
 			requireRecovered(f, "job", 42)
 			requireRecovered(f, "service", c.service)
-			assert.Equal(t, f.Output("sandboxctl", "exits", "--json"), releasedCtl(f, "exits", "--json"))
+			requireSameJSON(f, "exits", "--json", "job")
+			requireSameJSON(f, "exits", "--json", "service")
 		})
 	}
 }
 
-func TestReleasedServerCannotTakeTasksBack(t *testing.T) {
+func TestFirstReleasedServerCannotTakeTasksBack(t *testing.T) {
 	f := releasedNode(t)
 	live := f.Run(harness.Container{ID: "live", Steps: "pause"}, nil)
 	f.Wait(f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil))

@@ -20,8 +20,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
-	"github.com/sandboxshim/sandboxshim/internal/version"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
 )
 
 // A ctlRun is a run of sandboxctl.
@@ -53,7 +53,7 @@ func TestSandboxctlExits(t *testing.T) {
 
 	table := f.Output("sandboxctl", "exits")
 	assert.Regexp(t, "^ID .*\nfine .* 0 +completed\n"+id+" +web .* 137 +killed by SIGKILL\n$", table)
-	for _, selector := range []string{id, "web", "5e5", "--failed"} {
+	for _, selector := range []string{id, "web", "5e5", "--tail=1"} {
 		var line struct {
 			ID       string
 			Pid      uint32
@@ -203,7 +203,7 @@ func TestSandboxctlDoctor(t *testing.T) {
 	writeSettings(f, "no_such_key = 1\n")
 	requireFault("settings", "no_such_key")
 	f.Must(f.Mount("tmpfs", f.LedgerDir(), "tmpfs", 0, "size=4k"))
-	requireFault("ledger", "new tasks will be refused")
+	requireFault("ledger", "new runs are not recorded")
 	f.Down(syscall.SIGTERM)
 	requireFault("containerd", "cannot reach")
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/control"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
 )
 
 func serverDirectory(f *harness.Fixture) string {

@@ -14,7 +14,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // relativeAddressNode returns a node whose containerd names its socket from its working directory.
@@ -32,6 +32,8 @@ func relativeAddressNode(t *testing.T) *harness.Fixture {
 func TestRelativeAddressRunsTasks(t *testing.T) {
 	f := relativeAddressNode(t)
 	assert.EqualValues(t, 42, f.Wait(f.Run(harness.Container{ID: "runs", Steps: "exit 42"}, nil)).Code)
+	// A server that cannot reach containerd would also take it to be stopping, and hold each of CRI's clean-ups.
+	assert.NotZero(t, f.Record("runs").ContainerCreatedAt, "the server has not reached containerd")
 }
 
 func TestRelativeAddressKeepsEventsAndCommandsWorking(t *testing.T) {

@@ -55,6 +55,7 @@ func requirePodWorks(f *harness.Fixture, id string) {
 // blockedWriter is the steps of a process that is stuck writing, but exits when told to.
 var blockedWriter = fmt.Sprint("trap TERM 42 mark writing count 0 ", 256*linesPerMiB)
 
+// State answers at once, Delete succeeds and other pods work, whichever reader, logger or log file stalls or fails.
 func TestStalledOutputHoldsNothingUp(t *testing.T) {
 	t.Parallel()
 	for name, stdio := range map[string]func(*harness.Fixture) cio.Creator{
@@ -147,13 +148,20 @@ esac`, verb, script)))
 	return func() { f.Must(f.WrapRuntime("")) }
 }
 
+// runtimeLogs returns the commands with which a runtime wrapper logs a line, where runc would.
+func runtimeLogs(line string) string {
+	return `log= previous=; for argument; do [ "$previous" != --log ] || log=$argument; previous=$argument; done; ` +
+		`if [ -z "$log" ]; then echo '` + line + `' >&2; else echo '` + line + `' >>"$log"; fi`
+}
+
 // runtimeFaults are what a runtime can do wrong, and what the caller must then be told.
 var runtimeFaults = map[string]struct{ script, message string }{
 	"stalls":    {"exec sleep 3600", ""},
-	"fails":     {`while [ "$1" != --log ]; do shift; done; echo '{"level":"error","msg":"out of luck"}' >>"$2"; exit 1`, "failed: out of luck"},
+	"fails":     {runtimeLogs(`{"level":"error","msg":"out of luck"}`) + "; exit 1", "failed: out of luck"},
 	"is killed": {"kill -KILL $$", "OCI runtime"},
 }
 
+// A stalled runtime is killed at the caller's deadline. State answers meanwhile, and other tasks do not notice.
 func TestFaultyRuntimeHoldsUpOnlyItsCall(t *testing.T) {
 	t.Parallel()
 	for name, fault := range runtimeFaults {
@@ -263,6 +271,7 @@ func TestStartWhileAnExitIsBeingRecorded(t *testing.T) {
 	assert.Equal(t, []string{"create", "exit", "delete"}, story(eventsOf(f, "victim")))
 }
 
+// The next Resume succeeds.
 func TestResumeThatThawsAndThenStalls(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	task := f.Run(harness.Container{ID: "victim", Steps: "await go exit 42"}, nil)

@@ -106,6 +106,7 @@ func (r slowReader) Read(p []byte) (int, error) {
 	return r.Reader.Read(p[:min(len(p), 8<<10)])
 }
 
+// The output reaches the next reader whole and in order, also after the exit.
 func TestOutputSpoolsWhileNobodyReads(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
 	const batch = 4 * linesPerMiB

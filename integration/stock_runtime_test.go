@@ -88,13 +88,12 @@ func TestStockRestoreWorksInTheTasksWorkDirectory(t *testing.T) {
 
 // The stock shim leaves warnings in the bundle's log.json. Ours keeps no such file, so it logs them.
 func TestStockRuntimeWarningsAreLogged(t *testing.T) {
-	f := parallelNode(t, harness.Options{RuntimeWrapper: `previous=
-for argument; do
-	[ "$previous" != --log ] || echo '{"level":"warning","msg":"mind the '"$verb"'"}' >>"$argument"
-	previous=$argument
-done`})
+	f := parallelNode(t, harness.Options{RuntimeWrapper: runtimeLogs(`{"level":"warning","msg":"mind the '"$verb"'"}`)})
 	task := f.Run(harness.Container{ID: "warned", Steps: "await go"}, nil)
 	requireExecExit(f, task, f.Exec(task, "exec", "exit 3", nil), 3)
+	pids, err := task.Pids(f.Ctx)
+	f.Must(err)
+	assert.Len(t, pids, 1, "the list of pids comes with a warning too")
 	log := f.ContainerdLog()
 	if !hasLedger() {
 		log = filepath.Join(f.Bundle("warned"), "log.json")

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 )
 
 // slowFirstDelete is a runtime wrapper that counts deletes, and runs a script before the first, as a poststop hook would delay it.
@@ -75,6 +75,8 @@ var slowPoststart = `[ "$verb" = start ] && {
 // hookTime is longer than the 10 s that other requests get after containerd has gone away.
 const hookTime = 12 * time.Second
 
+// A container that runs lives on and its start is announced, even if the caller gives up or containerd restarts before the
+// runtime returns.
 func TestStockSlowStart(t *testing.T) {
 	t.Parallel()
 	begin := func(t *testing.T) (*harness.Fixture, containerd.Task) {

@@ -39,6 +39,7 @@ func requireExitOutlastsDelete(f *harness.Fixture, task containerd.Task, fault f
 	assert.Equal(f.T, []string{"create", "start", "exit", "delete"}, story(harness.Distinct(eventsOf(f, task.ID()))))
 }
 
+// The reply to Delete may reach nobody. State, Wait and Delete then give the same exit again, with no second event.
 func TestExitOutlastsDeleteUntilTheBundleIsGone(t *testing.T) {
 	t.Parallel()
 	for name, fault := range map[string]func(*harness.Fixture){

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // stranger is the user and group ID of somebody who is not containerd's user.
@@ -157,7 +157,10 @@ func TestKeeperSocketsOfOtherUsersAreNotUsed(t *testing.T) {
 
 func TestPackageDoesNotUpgradeOnAContainersWord(t *testing.T) {
 	f := parallelNode(t, harness.Options{})
-	const installed = "/usr/bin/" + version.ShimBinary
+	usrBin := filepath.Join(f.Dir, "usr-bin")
+	installed := filepath.Join(usrBin, version.ShimBinary)
+	f.Must(os.Mkdir(usrBin, 0o755))
+	f.Must(os.Symlink(harness.Workload(), installed))
 	forged := filepath.Join(f.Dir, "forged.sock")
 	task := f.Run(harness.Container{ID: "impostor", Spec: []oci.SpecOpts{
 		oci.WithMounts([]specs.Mount{{Type: "bind", Source: harness.Workload(), Destination: installed, Options: []string{"bind", "ro"}}}),
@@ -167,13 +170,13 @@ func TestPackageDoesNotUpgradeOnAContainersWord(t *testing.T) {
 
 	script, err := os.ReadFile("../packaging/postinstall.sh")
 	f.Must(err)
-	postinstall := func() string { return f.Output("sh", "-c", "exec 2>&1\n"+string(script)) }
+	postinstall := func() string {
+		return f.Output("sh", "-c", "exec 2>&1\n"+strings.ReplaceAll(string(script), "/usr/bin", usrBin))
+	}
 	assert.Empty(t, postinstall())
 
-	// The same command line counts if root runs it outside a container. Only bash can choose its first word.
-	program := filepath.Join(f.Dir, version.ShimBinary)
-	f.Must(os.Symlink(harness.Workload(), program))
-	outside := f.Command(f.Ctx, "bash", "-c", `exec -a "$0" "$@"`, installed, program, "mark", "outside", "pause", "-address", forged, "serve")
+	// The same command line counts if root runs it outside a container.
+	outside := f.Command(f.Ctx, installed, "mark", "outside", "pause", "-address", forged, "serve")
 	outside.Env = append(outside.Env, "WORKLOAD_SHARED="+f.SharedDir())
 	f.Must(outside.Start())
 	defer func() { _, _ = outside.Process.Kill(), outside.Wait() }()

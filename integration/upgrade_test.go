@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // reinstall puts fresh copies of the programs in place, which are other files than those that run.
@@ -80,6 +80,7 @@ func TestUpgradeWhileContainerdIsDown(t *testing.T) {
 	ended.check(t, requireExit(f, task, 42).At)
 }
 
+// The command gives the reason, and the old version goes on serving, also after its next crash.
 func TestUpgradeToABrokenBinaryIsRefused(t *testing.T) {
 	t.Parallel()
 	good := filepath.Join(harness.ShimDir(), version.ShimBinary)

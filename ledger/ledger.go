@@ -7,9 +7,8 @@ package ledger
 
 import (
 	"fmt"
-	"os"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
 )
 
 // Ledger reads a ledger directory and those that it points to. It holds nothing
@@ -18,7 +17,7 @@ type Ledger struct{ dir ledgerfile.Dir }
 
 // Open returns the ledger in dir, which must exist.
 func Open(dir string) (*Ledger, error) {
-	if err := checkDir(dir); err != nil {
+	if err := ledgerfile.CheckDir(dir); err != nil {
 		return nil, fmt.Errorf("open ledger: %w", err)
 	}
 	return &Ledger{dir: ledgerfile.Dir(dir)}, nil
@@ -26,19 +25,13 @@ func Open(dir string) (*Ledger, error) {
 
 // OpenRoot returns the ledger of the containerd whose root directory is given,
 // wherever the shim's settings put it. It is empty until the shim has run a task.
+// The ledger's own directory may be given in place of the root.
 func OpenRoot(containerdRoot string) (*Ledger, error) {
-	if err := checkDir(containerdRoot); err != nil {
-		return nil, fmt.Errorf("open ledger under containerd's root: %w", err)
+	dir, err := ledgerfile.Under(containerdRoot)
+	if err != nil {
+		return nil, err
 	}
-	return &Ledger{dir: ledgerfile.DefaultDir(containerdRoot)}, nil
-}
-
-func checkDir(dir string) error {
-	info, err := os.Stat(dir)
-	if err == nil && !info.IsDir() {
-		return fmt.Errorf("%s is not a directory", dir)
-	}
-	return err
+	return &Ledger{dir: dir}, nil
 }
 
 // Usage is the size of a ledger.
@@ -69,7 +62,7 @@ func (l *Ledger) Usage() (Usage, error) {
 }
 
 func (u *Usage) add(dir ledgerfile.Dir) error {
-	keys, err := Query{}.keys(dir)
+	keys, err := dir.RunsWithPrefix("", "")
 	if err != nil {
 		return err
 	}

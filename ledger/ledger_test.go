@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgertest"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgertest"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 

@@ -5,12 +5,14 @@ CONFORMANCE ?=
 CONFORMANCE_TOOLS := $(addprefix $(TOOLS)/,runc-seccomp client.test runc-fp critest)
 CONFORMANCE_MODULE := tools/conformance/go.mod tools/conformance/go.sum
 
-.PHONY: conformance conformance-binaries
+.PHONY: conformance conformance-binaries conformance-programs
 
 conformance: need-root conformance-binaries
 	@$(COMPAT_ENV) $(TEST_BIN)/conformance $(CONFORMANCE)
 
-conformance-binaries: build harness $(CONFORMANCE_TOOLS)
+conformance-programs: $(CONFORMANCE_TOOLS)
+
+conformance-binaries: build harness conformance-programs
 	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/conformance ./integration/conformance/guest
 
 $(TOOLS)/client.test: $(CONFORMANCE_MODULE) | need-go

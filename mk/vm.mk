@@ -16,7 +16,7 @@ LINT_TAGS += vm vmbench
 
 vm_disk = $(VM_IMAGE)/disk.sh $(VM)/disk.img $(VM)/root $(VM)/kernel-$(VM_KERNEL) $(VM_PAYLOAD)
 vm_test = SANDBOX_TEST_VM_KERNEL=$(CURDIR)/$(VM)/kernel-$(VM_KERNEL)/vmlinuz SANDBOX_TEST_VM_DISK=$(CURDIR)/$(VM)/disk.img \
-	CGO_ENABLED=0 $(GO) test -tags vm -count=1 -v
+	CGO_ENABLED=0 $(GO_TEST) -tags vm -count=1 -v
 
 test-vm: need-root need-qemu vm-guest vm-payload-full
 	$(vm_disk)
@@ -32,9 +32,8 @@ bench-vm: need-root need-qemu vm-guest vm-payload
 	$(vm_disk)
 	SANDBOX_TEST_VM_BENCH='$(VM_BENCH) $(BENCH)' $(vm_test) -tags vm,vmbench -timeout 3h -run '^TestBench$$' ./integration/vm
 
-vm-packages: need-root
-	apt-get -qq update
-	DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
+vm-packages: package-lists
+	$(APT_INSTALL) \
 		qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs >/dev/null
 
 vm-guest: $(VM)/root/.built $(VM)/kernel-$(VM_KERNEL)/.built

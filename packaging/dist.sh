@@ -4,7 +4,7 @@
 # Builds the release into DIR: for each architecture a tarball, a .deb and an
 # .rpm, one image archive and one Helm chart for them all, and SHA256SUMS.
 # `make dist` runs it from the top of the repository, with GO, NFPM, TRIMPATH,
-# KEEPER_EXPERIMENT, VERSION, REVISION and SOURCE_DATE_EPOCH set.
+# KEEPER_EXPERIMENT, IMAGE, VERSION, REVISION and SOURCE_DATE_EPOCH set.
 # The same source, Go version and variables give the same bytes.
 set -eu
 umask 022
@@ -13,9 +13,13 @@ export LC_ALL=C
 out=$1
 shift
 name=containerd-shim-sandbox
-stamp=github.com/sandboxshim/sandboxshim/internal/version
+stamp=github.com/sandboxshim/sandboxshim/internal/build/version
 
-PACKAGE_VERSION=$(packaging/package-version.sh "$VERSION")
+VERSION=${VERSION#v}
+if ! echo "$VERSION" | grep -Eqx '[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.]+)?(\+[0-9A-Za-z.]+)?'; then
+	echo "VERSION is '$VERSION', which cannot name a package: give one like VERSION=1.2.3 or 1.2.3-rc.1" >&2
+	exit 1
+fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/out"
@@ -35,7 +39,7 @@ layers=
 for GOARCH; do
 	root=$work/$GOARCH
 	STAGE=$root/release
-	export GOARCH STAGE PACKAGE_VERSION
+	export GOARCH STAGE
 	(export GOEXPERIMENT="$KEEPER_EXPERIMENT" && build ./cmd/$name-keeper)
 	build ./cmd/sandboxctl
 	build -tags no_grpc ./cmd/$name-v2
@@ -44,7 +48,7 @@ for GOARCH; do
 	find "$STAGE" -exec touch -d "@$SOURCE_DATE_EPOCH" {} +
 
 	# Files only, so that unpacking leaves the modes of PREFIX's directories alone.
-	tarball=$work/out/$name-$PACKAGE_VERSION-linux-$GOARCH.tar
+	tarball=$work/out/$name-$VERSION-linux-$GOARCH.tar
 	(cd "$STAGE" && find bin lib share -type f | sort | pack . -T - >"$tarball")
 	gzip -n "$tarball"
 
@@ -52,9 +56,11 @@ for GOARCH; do
 		"$NFPM" package --config packaging/nfpm.yaml --packager $packager --target "$work/out" >/dev/null
 	done
 
-	# Only the image has the installer. As sandboxctl, that runs the real one on the node.
+	# Only the image has the agent and the installer. As sandboxctl, that runs the real one on the node.
 	build ./cmd/sandbox-installer
+	(cd cmd/sandbox-agent && build .)
 	mkdir "$root/bin"
+	ln -s ../release/bin/sandbox-agent "$root/bin/sandbox-agent"
 	ln -s ../release/bin/sandbox-installer "$root/bin/sandbox-installer"
 	ln -s sandbox-installer "$root/bin/sandboxctl"
 	pack "$root" bin release >"$root.tar"
@@ -65,12 +71,13 @@ unset GOARCH
 # A tag cannot have a plus. The chart makes the same replacement.
 CGO_ENABLED=0 "$GO" build -trimpath="$TRIMPATH" -buildvcs=false -o "$work/image" ./packaging/image
 # shellcheck disable=SC2086
-(cd "$work" && ./image "localhost/$name:$(echo "$PACKAGE_VERSION" | tr + _)" "$VERSION" $layers >"out/$name-$PACKAGE_VERSION.oci.tar")
+(cd "$work" && ./image "$IMAGE:$(echo "$VERSION" | tr + _)" "$VERSION" $layers >"out/$name-$VERSION.oci.tar")
 
-cp -R packaging/chart "$work/$name"
-sed -i -E "s/^(version|appVersion): .*/\1: $PACKAGE_VERSION/" "$work/$name/Chart.yaml"
+cp -RL packaging/chart "$work/$name"
+sed -i -E "s/^(version|appVersion): .*/\1: $VERSION/" "$work/$name/Chart.yaml"
+sed -i -E "s|^(  repository): .*|\1: $IMAGE|" "$work/$name/values.yaml"
 pack "$work" --mode=u=rwX,go=rX "$name" >"$work/chart.tar"
-gzip -n <"$work/chart.tar" >"$work/out/$name-$PACKAGE_VERSION.tgz"
+gzip -n <"$work/chart.tar" >"$work/out/$name-$VERSION.tgz"
 
 (cd "$work/out" && sha256sum -- "$name"* >SHA256SUMS)
 mkdir -p "$out"

@@ -2,7 +2,7 @@
 name: containerd-shim-sandbox
 arch: ${GOARCH}
 platform: linux
-version: ${PACKAGE_VERSION}
+version: ${VERSION}
 release: "1"
 section: admin
 priority: optional
@@ -21,12 +21,15 @@ contents:
   - src: ${STAGE}/bin/*
     dst: /usr/bin/
     expand: true
-  # No script enables these. The drop-in has containerd's unit pull in sandbox-recover.
+  # No script enables these. The drop-ins have the units of containerd and Docker pull in those for recover.
   - src: ${STAGE}/lib/systemd/system/sandbox-*
     dst: /usr/lib/systemd/system/
     expand: true
   - src: ${STAGE}/lib/systemd/system/containerd.service.d/*
     dst: /usr/lib/systemd/system/containerd.service.d/
+    expand: true
+  - src: ${STAGE}/lib/systemd/system/docker.service.d/*
+    dst: /usr/lib/systemd/system/docker.service.d/
     expand: true
   - src: LICENSE
     dst: /usr/share/doc/containerd-shim-sandbox/copyright
@@ -40,6 +43,7 @@ contents:
 
 # The ledger is not the package's, so neither removal nor purge touches it.
 scripts:
+  preinstall: packaging/preinstall.sh
   postinstall: packaging/postinstall.sh
 
 rpm:

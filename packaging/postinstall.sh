@@ -6,8 +6,13 @@ set -u
 # dpkg also calls this when it backs out of an upgrade; rpm passes a number.
 case ${1-} in abort-*) exit 0 ;; esac
 
-# If this fails, the next boot reads them.
-[ ! -d /run/systemd/system ] || systemctl daemon-reload
+# A reload can take their GPUs from running containers, so it is only for units that have changed.
+# If it fails, the next boot reads them.
+if [ -d /run/systemd/system ]; then
+	former=/run/containerd-shim-sandbox.units
+	[ "$(cat /usr/lib/systemd/system/sandbox-* /usr/lib/systemd/system/*.service.d/sandbox-*)" = "$(cat $former 2>/dev/null)" ] || systemctl daemon-reload
+	rm -f $former
+fi
 
 # Prints the containerd address of each server that root started from this
 # package. The command lines of other users, and of processes in containers, are
@@ -18,8 +23,9 @@ server_addresses() {
 		[ "$name" = containerd-shim ] || continue
 		grep -q '^Uid:[[:space:]]*0[[:space:]]' "$process/status" || continue
 		[ "$process/root" -ef / ] || continue
+		# The server may have been started through a link, such as one with the stock shim's name.
+		[ "$(tr '\0' '\n' <"$process/cmdline" | head -n 1)" -ef /usr/bin/containerd-shim-sandbox-v2 ] || continue
 		tr '\0' '\n' <"$process/cmdline" | awk '
-			NR == 1 && $0 != "/usr/bin/containerd-shim-sandbox-v2" && $0 != "/bin/containerd-shim-sandbox-v2" { exit }
 			previous == "-address" { address = $0 }
 			{ previous = $0 }
 			END { if (previous == "serve") print address }'

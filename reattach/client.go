@@ -28,8 +28,8 @@ import (
 
 // Options adjust a Client. The zero value suits most programs.
 type Options struct {
-	// Root is containerd's root directory as this program sees it, which matters
-	// if it runs in a container. By default containerd is asked.
+	// Root is containerd's root directory, or the ledger's own, as this program sees
+	// it. That matters if it runs in a container. By default containerd is asked.
 	Root string
 	// Grace is how long a result may take after the first report that a run has
 	// ended. The default is 5 s.
@@ -159,8 +159,8 @@ func (c *Client) Track(ctx context.Context, container containerd.Container, task
 func (c *Client) newRun(namespace string, container containers.Container) *Run {
 	return &Run{
 		client: c, namespace: namespace, id: container.ID,
-		containerCreatedAt: container.CreatedAt, recorded: keepsLedger(container.Runtime.Name),
-		reported: make(chan struct{}),
+		containerCreatedAt: container.CreatedAt, recorded: keepsLedger(container.Runtime.Name), pod: podOf(container),
+		graceOver: make(chan struct{}),
 	}
 }
 

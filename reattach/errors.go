@@ -13,7 +13,7 @@ import (
 var (
 	// ErrLost means that the task is gone, and that no observed exit can be found.
 	ErrLost = errors.New("the result is lost")
-	// ErrNotStarted means that the process never ran.
+	// ErrNotStarted means that the process certainly never ran. In doubt, the error is ErrLost.
 	ErrNotStarted = errors.New("never started")
 	// ErrOverdue means that the run was reported to have ended, and that no result
 	// came in time. The process may still be running, and a later Wait may succeed.
@@ -65,6 +65,8 @@ func lostAs(r *ledger.Record) error {
 	switch r.Source {
 	case ledger.SourceShimLost:
 		how = "its shim was lost"
+	case ledger.SourceShutdown:
+		how = "the machine's shutdown ended it, and may have cut it short"
 	case ledger.SourceReboot:
 		how = "the machine rebooted"
 	}

@@ -16,8 +16,9 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/sandboxshim/sandboxshim/internal/daemon"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerscan"
+	"github.com/sandboxshim/sandboxshim/internal/node/daemon"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -85,6 +86,7 @@ func (n *fakeNode) begin(pid uint32) {
 	if n.box.Runtime.Name == ours {
 		n.ledger.Records = append(n.ledger.Records, ledger.Record{
 			RunID: string(rune('a' + len(n.ledger.Records))), Pid: pid, CreatedAt: time.Now(),
+			BootNumber: 1, ContainerCreatedAt: n.box.CreatedAt,
 		})
 	}
 }
@@ -197,7 +199,7 @@ func (n *fakeNode) exists() (task, container bool) {
 
 func (*fakeNode) locateLedger(context.Context) error { return nil }
 
-func (n *fakeNode) runs(_, _ string) (ledger.Listing, error) {
+func (n *fakeNode) runs(ledgerscan.Query) (ledger.Listing, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.ledgerFault != nil {
@@ -205,6 +207,10 @@ func (n *fakeNode) runs(_, _ string) (ledger.Listing, error) {
 	}
 	return ledger.Listing{Records: slices.Clone(n.ledger.Records), Problems: n.ledger.Problems}, nil
 }
+
+func (*fakeNode) gap(string, string, time.Time, string) error { return nil }
+
+func (*fakeNode) uuid(context.Context) (string, error) { return "", nil }
 
 func (*fakeNode) permanent(err error) error { return daemon.Permanent(new(containerd.Client), err) }
 

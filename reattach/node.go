@@ -1,9 +1,13 @@
 package reattach
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -11,11 +15,16 @@ import (
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/plugins"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
+	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/daemon"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerscan"
+	"github.com/sandboxshim/sandboxshim/internal/node/daemon"
+	"github.com/sandboxshim/sandboxshim/internal/sys/backoff"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -28,9 +37,13 @@ type node interface {
 	deleteTask(ctx context.Context, id string) error
 	deleteContainer(ctx context.Context, id string) error
 
-	// locateLedger must have succeeded before runs is called.
+	// locateLedger must have succeeded before runs or gap is called.
 	locateLedger(ctx context.Context) error
-	runs(namespace, id string) (ledger.Listing, error)
+	runs(ledgerscan.Query) (ledger.Listing, error)
+	// gap returns why the ledger may lack a run of a container, or nil if it cannot.
+	gap(namespace, id string, containerCreatedAt time.Time, containerdUUID string) error
+	// uuid tells this containerd from others. It is empty if containerd cannot say.
+	uuid(ctx context.Context) (string, error)
 
 	// permanent returns nil if another try may cure err, or else the error to give up with.
 	permanent(err error) error
@@ -90,16 +103,60 @@ func (n *liveNode) locateLedger(ctx context.Context) (err error) {
 	return nil
 }
 
-func (n *liveNode) runs(namespace, id string) (ledger.Listing, error) {
+func (n *liveNode) runs(query ledgerscan.Query) (listing ledger.Listing, _ error) {
 	root := n.found.Load()
 	if root == nil {
 		return ledger.Listing{}, fmt.Errorf("containerd's root is not known: %w", errdefs.ErrFailedPrecondition)
 	}
-	l, err := ledger.OpenRoot(*root)
+	dir, err := ledgerfile.Under(*root)
 	if err != nil {
 		return ledger.Listing{}, err
 	}
-	return l.List(ledger.Query{Namespace: namespace, ID: id})
+	reader, err := ledgerscan.New(dir, query, func(k ledgerfile.Key, path string, err error) {
+		listing.Problems = append(listing.Problems, ledger.Problem{Namespace: k.Namespace, ID: k.ID, RunID: k.RunID, Path: path, Err: err})
+	})
+	if err != nil {
+		return ledger.Listing{}, err
+	}
+	records, err := reader.All(ledgerscan.Filter{})
+	for _, record := range records {
+		listing.Records = append(listing.Records, *record)
+	}
+	return listing, err
+}
+
+func (n *liveNode) uuid(ctx context.Context) (string, error) {
+	server, err := n.client.IntrospectionService().Server(ctx)
+	if errdefs.IsUnavailable(err) || ctx.Err() != nil {
+		return "", cmp.Or(ctx.Err(), err)
+	}
+	return server.GetUUID(), nil // containerd stores it at the first call, which fails on a full disk.
+}
+
+func (n *liveNode) gap(namespace, id string, containerCreatedAt time.Time, containerdUUID string) error {
+	root := *n.found.Load()
+	dir, err := ledgerfile.Under(root)
+	if err == nil && containerdUUID != "" {
+		err = dir.CheckOwner(containerdUUID)
+	}
+	if err == nil {
+		err = dir.Gap(namespace, id, containerCreatedAt)
+	}
+	places, _ := dir.Places()
+	if len(places) == 0 {
+		places = append(places, ledgerfile.Dir(root)) // There may have been no room to make the ledger.
+	}
+	// containerd may have had no room for the shim's label either.
+	if err == nil && slices.ContainsFunc(places, func(dir ledgerfile.Dir) bool { return isFull(string(dir)) }) {
+		return errors.New("the ledger has no room for the record of one")
+	}
+	return err
+}
+
+// isFull reports whether a file system is out of blocks or inodes. One that has no limit reports a total of 0.
+func isFull(path string) bool {
+	var disk unix.Statfs_t
+	return unix.Statfs(path, &disk) == nil && (disk.Blocks > 0 && disk.Bavail == 0 || disk.Files > 0 && disk.Ffree == 0)
 }
 
 func (n *liveNode) permanent(err error) error { return daemon.Permanent(n.client, err) }
@@ -109,12 +166,23 @@ func (n *liveNode) redial() { daemon.Redial(n.client) }
 // keepsLedger reports whether a runtime is sure to record its runs. The shim may
 // also be installed under another name, so the ledger is consulted either way.
 func keepsLedger(runtime string) bool {
-	return runtime == version.RuntimeName || filepath.Base(runtime) == version.ShimBinary
+	return version.IsRuntimeName(runtime) || filepath.Base(runtime) == version.ShimBinary
+}
+
+// podOf returns the ID of the sandbox, for a container of CRI's with runc's runtime name.
+// A handler's runtime_path leaves no trace in the container, but a pod's tasks share their shim.
+func podOf(container containers.Container) string {
+	if container.Runtime.Name != plugins.RuntimeRuncV2 || container.Spec == nil {
+		return ""
+	}
+	var spec struct{ Annotations map[string]string }
+	_ = json.Unmarshal(container.Spec.GetValue(), &spec) // What is not an OCI spec names no pod.
+	return spec.Annotations["io.kubernetes.cri.sandbox-id"]
 }
 
 // persist calls try until it succeeds, fails for good, or ctx ends.
 func persist(ctx context.Context, n node, try func() error) error {
-	var pause backoff
+	pauses := newPauses()
 	var last error
 	for ctx.Err() == nil {
 		err := try()
@@ -126,7 +194,7 @@ func persist(ctx context.Context, n node, try func() error) error {
 			return err
 		}
 		last = err
-		pause.sleep(ctx)
+		sleep(ctx, pauses.Next())
 		n.redial()
 	}
 	if last != nil {
@@ -136,12 +204,11 @@ func persist(ctx context.Context, n node, try func() error) error {
 	return ctx.Err()
 }
 
-type backoff struct{ last time.Duration }
+func newPauses() backoff.Pauses { return backoff.New(10*time.Millisecond, 500*time.Millisecond) }
 
-func (b *backoff) sleep(ctx context.Context) {
-	b.last = min(max(2*b.last, 10*time.Millisecond), 500*time.Millisecond)
+func sleep(ctx context.Context, d time.Duration) {
 	select {
-	case <-time.After(b.last):
+	case <-time.After(d):
 	case <-ctx.Done():
 	}
 }

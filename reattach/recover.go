@@ -23,8 +23,8 @@ type Inventory struct {
 	Running []Entry
 	// Exited containers have an authoritative result, whether or not they have a task.
 	Exited []Entry
-	// Lost containers have no result. That includes a container of another
-	// runtime that has no task, since nothing tells whether it ever ran.
+	// Lost containers have no result. That includes a container without a task if nothing
+	// tells whether it ever ran: it has another runtime, or the ledger may lack its record.
 	Lost []Entry
 	// NeverStarted containers have had no task, or have one that is waiting for Start.
 	NeverStarted []Entry

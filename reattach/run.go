@@ -1,11 +1,10 @@
 package reattach
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"slices"
 	"sync"
 	"time"
 
@@ -13,6 +12,9 @@ import (
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/errdefs"
 
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerscan"
+	"github.com/sandboxshim/sandboxshim/internal/node/containerinfo"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -25,13 +27,15 @@ type Run struct {
 	containerCreatedAt time.Time
 	// recorded says that the container's runtime is sure to write the ledger.
 	recorded bool
-	task     containerd.Task
+	// pod is set where the ledger's records of the pod tell instead.
+	pod  string
+	task containerd.Task
+	// graceOver is closed at the deadline of the caller's report, if one is ever made.
+	graceOver chan struct{}
 
 	mu       sync.Mutex
 	identity identity
 	result   *Exit
-	// reported is closed once report is set.
-	reported chan struct{}
 	report   report
 }
 
@@ -42,7 +46,7 @@ type identity struct {
 	// pid is 0 until an exec or a restored task has started.
 	pid   uint32
 	runID string
-	// before is when a later container took the ID, if one has.
+	// before is when a later container took the ID, if one has. It matters only for records of earlier versions.
 	before time.Time
 }
 
@@ -64,8 +68,14 @@ type sighting struct {
 	// superseded says that the container has had a later run.
 	superseded bool
 	record     *ledger.Record
-	// unreadable says why there may be a record although record is nil.
+	// unrecorded, if set, is when the container had a run that the ledger could not take at first.
+	unrecorded time.Time
+	// doubt says why the ledger cannot tell which record is this run's, if any is.
+	doubt error
+	// unreadable says why the ledger could not be read at all.
 	unreadable error
+	// gap says why the ledger may lack the run's record. It is set only if there is neither that nor a process.
+	gap error
 }
 
 // look makes one attempt at a sighting.
@@ -83,22 +93,34 @@ func (r *Run) look(ctx context.Context) (sighting, error) {
 	s := sighting{process: process}
 	if err != nil || !container.CreatedAt.Equal(r.containerCreatedAt) {
 		s.process, s.containerGone = nil, true
+	} else {
+		s.unrecorded, _ = time.Parse(time.RFC3339Nano, container.Labels[containerinfo.UnrecordedLabel])
 	}
 	var runs ledger.Listing
 	if r.execID == "" {
 		if s.unreadable = n.locateLedger(ctx); s.unreadable == nil {
-			runs, s.unreadable = n.runs(r.namespace, r.id)
+			runs, s.unreadable = r.listRuns()
 		} else if n.permanent(s.unreadable) == nil {
 			return sighting{}, s.unreadable
 		}
 	}
 
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	if s.containerGone && r.identity.before.IsZero() {
 		r.identity.before = container.CreatedAt
 	}
 	r.identify(&s, runs)
+	r.mu.Unlock()
+
+	if r.execID == "" && s.process == nil && s.record == nil && s.unreadable == nil {
+		uuid, err := n.uuid(ctx)
+		if err != nil {
+			return sighting{}, err
+		}
+		if s.gap = n.gap(r.namespace, r.id, r.containerCreatedAt, uuid); errors.Is(s.gap, ledgerfile.ErrNoLedger) {
+			s.unreadable = s.gap
+		}
+	}
 	return s, nil
 }
 
@@ -108,18 +130,9 @@ func (r *Run) identify(s *sighting, runs ledger.Listing) {
 	if !id.known && s.process != nil {
 		id.known, id.pid = true, s.process.Pid
 	}
-	records := slices.DeleteFunc(runs.Records, func(record ledger.Record) bool {
-		// The ledger keeps the runs of every container that has had the ID.
-		return record.CreatedAt.Before(r.containerCreatedAt) || (!id.before.IsZero() && !record.CreatedAt.Before(id.before))
-	})
-	for i, record := range slices.Backward(records) {
-		if id.matches(record) {
-			s.record, s.superseded = &record, i < len(records)-1
-			break
-		}
-	}
-	if problem := r.hidingProblem(runs.Problems, s.record); problem != nil {
-		s.record, s.superseded, s.unreadable = nil, false, problem
+	s.record, s.superseded, s.doubt = r.pick(runs, s.process)
+	if !id.known && s.doubt == nil && !s.unrecorded.IsZero() && (s.record == nil || s.record.CreatedAt.Before(s.unrecorded)) {
+		s.record, s.doubt = nil, fmt.Errorf("the ledger could not be written for its run of %s", s.unrecorded.Format(time.RFC3339))
 	}
 	if s.record != nil {
 		id.known, id.runID = true, s.record.RunID
@@ -142,58 +155,34 @@ func (r *Run) identify(s *sighting, runs ledger.Listing) {
 	}
 }
 
-func (id identity) matches(record ledger.Record) bool {
-	switch {
-	case id.runID != "":
-		return record.RunID == id.runID
-	case !id.known:
-		return true
-	case id.pid == 0:
-		return !record.Ended()
-	default:
-		return record.Pid == id.pid
-	}
-}
-
-// hidingProblem returns an unreadable record that may be this run's, in which case
-// best is not. Only the file's time tells whether it is from an earlier run.
-func (r *Run) hidingProblem(problems []ledger.Problem, best *ledger.Record) error {
-	since := r.containerCreatedAt
-	if best != nil {
-		if r.identity.runID != "" || r.identity.pid != 0 {
-			return nil
-		}
-		since = best.CreatedAt
-	}
-	for _, p := range problems {
-		if errors.Is(p, ledger.ErrTorn) || (r.identity.runID != "" && p.RunID != r.identity.runID) {
-			continue
-		}
-		if info, err := os.Stat(p.Path); err != nil || !info.ModTime().Before(since) {
-			return p
-		}
-	}
-	return nil
-}
-
 // vanished explains a run that has neither a process nor a record.
 func (r *Run) vanished(s sighting) error {
-	switch {
-	case r.execID != "":
+	if r.execID != "" {
 		return r.noResult(s, fmt.Errorf("%w: the process is gone, and the ledger keeps no execs", ErrLost))
-	case s.unreadable != nil:
-		if _, ok := errors.AsType[ledger.Problem](s.unreadable); !ok && r.recorded {
-			// The result is not lost; this program cannot get at it.
-			return fmt.Errorf("container %s has no task, and its result cannot be looked up: %w", r.id, s.unreadable)
-		}
-		return r.noResult(s, fmt.Errorf("%w: it has no task, and %w", ErrLost, s.unreadable))
-	case !r.recorded:
+	}
+	switch {
+	case s.unreadable != nil && (r.recorded || r.pod != ""):
+		// The result is not lost; this program cannot get at it.
+		return fmt.Errorf("container %s has no task, and its result cannot be looked up: %w", r.id, s.unreadable)
+	case s.unreadable != nil || s.doubt != nil:
+		return r.noResult(s, fmt.Errorf("%w: it has no task, and %w", ErrLost, cmp.Or(s.unreadable, s.doubt)))
+	case !r.recorded && !r.podIsRecorded():
 		return r.noResult(s, fmt.Errorf("%w: it has no task, and its runtime keeps no record of whether or how it ran", ErrLost))
 	case r.pinned():
 		return r.noResult(s, fmt.Errorf("%w: its task is gone, and so is its record", ErrLost))
+	case s.gap != nil:
+		return r.noResult(s, fmt.Errorf("%w: it has no task, and %w", ErrLost, s.gap))
 	default:
 		return r.noResult(s, ErrNotStarted)
 	}
+}
+
+func (r *Run) podIsRecorded() bool {
+	if r.pod == "" {
+		return false
+	}
+	runs, _ := r.client.node.runs(ledgerscan.Query{Namespace: r.namespace, ID: r.pod, Latest: true}) // In doubt, the run counts as lost.
+	return len(runs.Records) > 0
 }
 
 func (r *Run) noResult(s sighting, reason error) *NoResultError {

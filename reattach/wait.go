@@ -28,6 +28,10 @@ type report struct {
 	deadline   time.Time
 }
 
+func (r report) made() bool { return !r.deadline.IsZero() }
+
+func (r report) overdue() bool { return r.made() && !time.Now().Before(r.deadline) }
+
 // ReportEnded passes on word from elsewhere, such as a driver or an event, that
 // the container has ended. That is provisional: Wait goes on waiting for the
 // result, but only for Options.Grace from the first report. It then fails with
@@ -35,10 +39,16 @@ type report struct {
 func (r *Run) ReportEnded(diagnostic error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.report.deadline.IsZero() {
+	if !r.report.made() {
 		r.report = report{diagnostic: diagnostic, deadline: time.Now().Add(r.client.grace)}
-		close(r.reported)
+		time.AfterFunc(r.client.grace, func() { close(r.graceOver) })
 	}
+}
+
+func (r *Run) callersReport() report {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.report
 }
 
 // Wait returns the run's exit once it has one, however often containerd restarts.
@@ -88,24 +98,15 @@ func (w *waiting) run(ctx context.Context) (Exit, error) {
 
 // boundByReport returns a context that ends at the deadline of the first report.
 func (w *waiting) boundByReport(ctx context.Context) (context.Context, context.CancelFunc) {
-	select {
-	case <-w.reported:
-		if !time.Now().Before(w.report.deadline) {
-			// The grace is spent, but the result may have come since.
-			return context.WithTimeout(ctx, min(lastLook, w.client.grace))
-		}
-	default:
+	if w.callersReport().overdue() {
+		// The grace is spent, but the result may have come since.
+		return context.WithTimeout(ctx, min(lastLook, w.client.grace))
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	go func() {
-		defer cancel()
 		select {
-		case <-w.reported:
-		case <-ctx.Done():
-			return
-		}
-		select {
-		case <-time.After(time.Until(w.report.deadline)):
+		case <-w.graceOver:
+			cancel()
 		case <-ctx.Done():
 		}
 	}()
@@ -113,7 +114,7 @@ func (w *waiting) boundByReport(ctx context.Context) (context.Context, context.C
 }
 
 func (w *waiting) loop(ctx context.Context) (Exit, error) {
-	var pause backoff
+	pauses, answered := newPauses(), false
 	for {
 		if err := w.sight(ctx); err != nil {
 			return Exit{}, err
@@ -122,10 +123,10 @@ func (w *waiting) loop(ctx context.Context) (Exit, error) {
 			return exit, err
 		}
 		switch {
-		case w.overdue():
+		case w.firstReport().overdue():
 			return Exit{}, ErrOverdue
-		case !w.hint.deadline.IsZero():
-			w.withinHint(ctx, pause.sleep)
+		case w.hint.made():
+			w.withinHint(ctx, func(ctx context.Context) { sleep(ctx, pauses.Next()) })
 			continue
 		case w.untilAlive:
 			return Exit{}, errAlive
@@ -136,11 +137,12 @@ func (w *waiting) loop(ctx context.Context) (Exit, error) {
 		}
 		// The first answer, and any that took a while, is checked at once. Only a
 		// shim that keeps answering for a live process is slowed down.
-		if pause.last == 0 || time.Since(began) > recheckAfter {
-			pause.last = time.Millisecond
+		if !answered || time.Since(began) > recheckAfter {
+			pauses.Reset()
 		} else {
-			pause.sleep(ctx)
+			sleep(ctx, pauses.Next())
 		}
+		answered = true
 	}
 }
 
@@ -158,7 +160,7 @@ func (w *waiting) sight(ctx context.Context) (err error) {
 }
 
 func (w *waiting) withinHint(ctx context.Context, do func(context.Context)) {
-	if !w.hint.deadline.IsZero() {
+	if w.hint.made() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithDeadline(ctx, w.hint.deadline)
 		defer cancel()
@@ -216,7 +218,7 @@ func (w *waiting) isReal(reply Exit) bool {
 }
 
 func (w *waiting) suspect(diagnostic string) {
-	if w.hint.deadline.IsZero() {
+	if !w.hint.made() {
 		w.hint = report{diagnostic: errors.New(diagnostic), deadline: time.Now().Add(w.client.grace)}
 	}
 }
@@ -251,31 +253,22 @@ func (w *waiting) callWait(ctx context.Context) error {
 
 // firstReport returns the earlier of the caller's report and our own.
 func (w *waiting) firstReport() report {
-	select {
-	case <-w.reported:
-		if w.hint.deadline.IsZero() || !w.hint.deadline.Before(w.report.deadline) {
-			return w.report
-		}
-	default:
+	if callers := w.callersReport(); callers.made() && (!w.hint.made() || !w.hint.deadline.Before(callers.deadline)) {
+		return callers
 	}
 	return w.hint
-}
-
-func (w *waiting) overdue() bool {
-	deadline := w.firstReport().deadline
-	return !deadline.IsZero() && !time.Now().Before(deadline)
 }
 
 // giveUp turns the error that ended the loop into the caller's answer.
 func (w *waiting) giveUp(ctx context.Context, err error) (Exit, error) {
 	interrupted := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, ErrOverdue)
 	first := w.firstReport()
-	if !interrupted || errors.Is(ctx.Err(), context.Canceled) || first.deadline.IsZero() {
+	if !interrupted || errors.Is(ctx.Err(), context.Canceled) || !first.made() {
 		return Exit{}, fmt.Errorf("wait for container %s: %w", w.id, err)
 	}
 	// With containerd down, the ledger may know what it does not.
 	if w.execID == "" {
-		if runs, err := w.client.node.runs(w.namespace, w.id); err == nil {
+		if runs, err := w.listRuns(); err == nil {
 			w.last = sighting{}
 			w.mu.Lock()
 			w.identify(&w.last, runs)

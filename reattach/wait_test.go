@@ -265,19 +265,17 @@ func TestEarlierRunDoesNotStandInForADamagedOne(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "record")
 	require.NoError(t, os.WriteFile(path, nil, 0o600))
 	synctest.Test(t, func(t *testing.T) {
-		n, _ := running(t, ours)
+		n, run := running(t, ours)
 		at := n.exit(3)
 		n.dropTask()
 		n.ledger.Problems = []ledger.Problem{{RunID: "z", Path: path, Err: ledger.ErrDamaged}}
 		wait := func(ctx context.Context) (Exit, error) { return n.client().Wait(ctx, "job") }
 
-		require.NoError(t, os.Chtimes(path, at, at.Add(time.Second)))
+		require.NoError(t, os.Chtimes(path, at, at.Add(-time.Hour)), "the file's time proves nothing")
 		o := <-begin(t.Context(), wait)
 		o.requireNoResult(t, ledger.ErrDamaged)
 		require.ErrorIs(t, o.err, ErrLost)
-
-		require.NoError(t, os.Chtimes(path, at, at.Add(-time.Second)))
-		(<-begin(t.Context(), wait)).requireExit(t, 3, at)
+		(<-begin(t.Context(), run.Wait)).requireExit(t, 3, at)
 	})
 }
 

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/inotify"
+	"github.com/sandboxshim/sandboxshim/internal/sys/inotify"
 )
 
 // WatchMemory calls notify, which must not block, whenever the cgroup may have

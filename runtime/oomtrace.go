@@ -19,6 +19,7 @@ const initialPidNamespace = 0xEFFFFFFC
 
 // LoggedOOMKill reports whether the kernel's log names pid as a victim of the OOM
 // killer since a time. It fails if the log is closed to us, or has other pids than ours.
+// The time needs a monotonic reading, or a step of the wall clock moves it.
 func LoggedOOMKill(pid int, since time.Time) (bool, error) {
 	var ns unix.Stat_t
 	if err := unix.Stat("/proc/self/ns/pid", &ns); err != nil || ns.Ino != initialPidNamespace {

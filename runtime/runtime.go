@@ -1,9 +1,10 @@
 // Package runtime is what the shim knows of the OCI runtime's command line and
-// of a container's cgroup. It starts no process: the keeper does.
+// of a container's cgroup. The keeper runs the commands.
 package runtime
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -64,14 +65,13 @@ func Resolve(options settings.Runtime, namespace, cgroupsPath, searchPath string
 }
 
 // Locate returns the runtime's path, or else that of a program of the same name
-// on searchPath: a package upgrade may move it under a running container.
-func (r OCI) Locate(searchPath string) string {
-	if _, err := os.Stat(r.Path); err != nil {
-		if path, err := lookPath(filepath.Base(r.Path), searchPath); err == nil {
-			return path
-		}
+// on searchPath: an upgrade may move it under a running container.
+func (r OCI) Locate(searchPath string) (path string, found bool) {
+	if _, err := os.Stat(r.Path); err == nil {
+		return r.Path, true
 	}
-	return r.Path
+	path, err := lookPath(filepath.Base(r.Path), searchPath)
+	return cmp.Or(path, r.Path), err == nil
 }
 
 // usesSystemd infers the driver from a slice:prefix:name path unless it is set,
@@ -119,24 +119,12 @@ func isCompiled(path string) bool {
 	return err == nil && string(magic[:]) == "\x7fELF"
 }
 
-// Args returns the runtime's arguments for a command that logs to logFile.
-func (r OCI) Args(logFile string, command ...string) []string {
-	args := []string{"--root", r.Root}
-	if logFile != "" {
-		args = append(args, "--log", logFile, "--log-format", "json")
-	}
-	if r.SystemdCgroup {
-		args = append(args, "--systemd-cgroup")
-	}
-	return append(args, command...)
-}
-
 // Failure describes a failed command by the runtime's own last error, which
 // callers parse, or else by what it printed, or else by how it ended.
 func Failure(verb string, log, output []byte, ending string) error {
 	const maxQuoted = 4096
 	cause := ending
-	if logged := messages(log, "error", "fatal"); len(logged) > 0 {
+	if logged := messages(log, output, "error", "fatal"); len(logged) > 0 {
 		cause = logged[len(logged)-1]
 	} else if output = bytes.TrimSpace(output); len(output) > 0 {
 		cause += ": " + string(output[max(len(output)-maxQuoted, 0):])
@@ -148,14 +136,33 @@ func Failure(verb string, log, output []byte, ending string) error {
 	return err
 }
 
-// Warnings returns the warnings in a command's log.
-func Warnings(log []byte) []string { return messages(log, "warning") }
+// Warnings returns the warnings in a command's log and output.
+func Warnings(log, output []byte) []string { return messages(log, output, "warning") }
 
-func messages(log []byte, levels ...string) (found []string) {
-	for line := range bytes.Lines(log) {
-		var entry struct{ Level, Msg string }
-		if json.Unmarshal(line, &entry) == nil && slices.Contains(levels, entry.Level) && strings.TrimSpace(entry.Msg) != "" {
-			found = append(found, strings.TrimSpace(entry.Msg))
+// Printed returns the JSON value in a command's output, without the lines that were logged around it.
+func Printed(output []byte) []byte {
+	for rest := output; len(rest) > 0; _, rest, _ = bytes.Cut(rest, []byte("\n")) {
+		var value json.RawMessage
+		if json.NewDecoder(bytes.NewReader(rest)).Decode(&value) == nil && bytes.ContainsAny(value[:1], "{[n") && parseEntry(value).Level == "" {
+			return value
+		}
+	}
+	return output
+}
+
+type logEntry struct{ Level, Msg string }
+
+// parseEntry returns the zero entry for a line that is none.
+func parseEntry(line []byte) (entry logEntry) {
+	_ = json.Unmarshal(line, &entry)
+	entry.Msg = strings.TrimSpace(entry.Msg)
+	return entry
+}
+
+func messages(log, output []byte, levels ...string) (found []string) {
+	for line := range bytes.Lines(slices.Concat(output, []byte("\n"), log)) {
+		if entry := parseEntry(line); slices.Contains(levels, entry.Level) && entry.Msg != "" {
+			found = append(found, entry.Msg)
 		}
 	}
 	return found
@@ -174,4 +181,12 @@ func meansGone(verb, cause string) bool {
 	// When crun finds no status to delete, it goes on to the state directory.
 	noDirectory := verb == "delete" && says("cannot open directory") && says("no such file")
 	return noDirectory || slices.ContainsFunc(removed, says) || verb == "kill" && slices.ContainsFunc(ended, says)
+}
+
+// SaysNotPaused reports whether Resume has failed because the container is not frozen.
+func SaysNotPaused(err error) bool { return err != nil && strings.Contains(err.Error(), "not paused") }
+
+// SaysStillPaused reports whether Delete has failed because the runtime takes a frozen container to be running.
+func SaysStillPaused(err error) bool {
+	return err != nil && strings.Contains(err.Error(), "not stopped: paused")
 }

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/sandboxshim/sandboxshim/internal/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 )
 
 // absoluteAddress resolves the path of one of containerd's sockets. containerd

@@ -6,10 +6,11 @@ import (
 	"strings"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/task"
 )
 
@@ -19,14 +20,17 @@ func deleteTask(ctx context.Context, in invocation) error {
 	if err := in.validate(); err != nil {
 		return err
 	}
-	exit, socket := task.Salvage(ctx, in.namespace, in.id)
+	exit, socket, err := task.Salvage(ctx, in.namespace, in.id, stdoutIsUnread)
+	if err != nil {
+		return err
+	}
 	if socket != "" {
 		tellKeeper(ctx, socket, in.id)
 	} else if address, err := os.ReadFile(addressFile); err == nil {
 		socket = strings.TrimPrefix(string(address), "unix://")
 	}
 	if _, err := os.Stat(socket); err == nil {
-		_ = unixsock.WithoutStale(socket, func() error { return nil })
+		unixsock.RemoveStale(socket)
 	}
 
 	reply, err := proto.Marshal(exit)
@@ -36,9 +40,16 @@ func deleteTask(ctx context.Context, in invocation) error {
 	return err
 }
 
+// stdoutIsUnread reports whether stdout is a pipe that has lost its reader.
+func stdoutIsUnread() bool {
+	stdout := []unix.PollFd{{Fd: int32(unix.Stdout)}}
+	_, _ = unix.Poll(stdout, 0)
+	return stdout[0].Revents&unix.POLLERR != 0
+}
+
 // tellKeeper tells a keeper that is alive after all. Its server then finds the task cleaned up.
 func tellKeeper(ctx context.Context, socket, id string) {
-	ctx, cancel := context.WithTimeout(ctx, timeouts.TellKeeper)
+	ctx, cancel := context.WithTimeout(ctx, timeouts.KeeperReply)
 	defer cancel()
 	if client, err := dialKeeper(socket); err == nil {
 		defer client.Close()

@@ -2,28 +2,23 @@ package shim
 
 import (
 	"context"
-	"encoding/json"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/containerd/containerd/api/types"
 	"github.com/containerd/log"
 	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"github.com/opencontainers/runtime-spec/specs-go/features"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/node/features"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
-	"github.com/sandboxshim/sandboxshim/internal/version"
 	"github.com/sandboxshim/sandboxshim/runtime"
 )
-
-const featuresLimit = 10 * time.Second
 
 // info prints what containerd and CRI ask of a runtime before they use it.
 func info(ctx context.Context) error {
@@ -52,6 +47,8 @@ func info(ctx context.Context) error {
 	result := &types.RuntimeInfo{
 		Name:    runtimeName(filepath.Base(os.Args[0])),
 		Version: &types.RuntimeVersion{Version: version.Version, Revision: version.Revision},
+		// By this, sandboxctl doctor knows the shim under any name.
+		Annotations: map[string]string{version.RuntimeName: version.Version},
 	}
 	if given.GetTypeUrl() != "" {
 		result.Options = given
@@ -77,16 +74,8 @@ func runtimeName(executable string) string {
 }
 
 func runtimeFeatures(ctx context.Context, path string) (*anypb.Any, error) {
-	ctx, cancel := context.WithTimeout(ctx, featuresLimit)
-	defer cancel()
-	cmd := exec.CommandContext(ctx, path, "features")
-	cmd.WaitDelay = time.Second
-	output, err := cmd.Output()
+	list, err := features.Of(ctx, path, os.Getenv("PATH"))
 	if err != nil {
-		return nil, err
-	}
-	list := new(features.Features)
-	if err := json.Unmarshal(output, list); err != nil {
 		return nil, err
 	}
 	typeurl.Register(list, "types.containerd.io", "opencontainers/runtime-spec", strconv.Itoa(specs.VersionMajor), "features", "Features")

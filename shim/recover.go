@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"sync/atomic"
 	"time"
@@ -13,7 +14,8 @@ import (
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/sys/filelock"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/task"
 )
 
@@ -32,6 +34,9 @@ func (r recovery) run(ctx context.Context) error {
 	if !filepath.IsAbs(r.address) || !filepath.IsAbs(r.root) {
 		return errors.New("-address and -root must be absolute paths; this action is for sandboxctl recover")
 	}
+	// A signal must not end the process while it has containerd's lock, since a stuck thread would keep that.
+	ctx, stop := signal.NotifyContext(ctx, unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGPIPE)
+	defer stop()
 	ctx, cancel := context.WithTimeout(ctx, r.limit)
 	defer cancel()
 	if _, err := os.Stat(r.root); errors.Is(err, os.ErrNotExist) {
@@ -43,21 +48,21 @@ func (r recovery) run(ctx context.Context) error {
 		return err
 	}
 	defer unlock()
-	if databaseInUse(r.root) {
+
+	var failed atomic.Bool
+	count, err := task.Recover(ctx, r.root, r, func(problem error) {
+		failed.CompareAndSwap(false, !errors.Is(problem, task.ErrPassedOver))
+		fmt.Fprintln(os.Stderr, problem)
+	})
+	if errors.Is(err, task.ErrContainerdRuns) {
 		fmt.Printf("nothing was done: a containerd with the root %s is already running, and recover must come before it\n", r.root)
 		return nil
 	}
-
-	var problems atomic.Int64
-	count, err := task.Recover(ctx, r.root, r, func(problem error) {
-		problems.Add(1)
-		fmt.Fprintln(os.Stderr, problem)
-	})
 	fmt.Printf("stopped tasks put back: %d\n", count)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		return fmt.Errorf("gave up after %v; other exits are only in the ledger: check the disk of %s, or raise --timeout", r.limit, r.root)
-	case err == nil && problems.Load() > 0:
+	case err == nil && failed.Load():
 		return errors.New("some tasks could not be put back")
 	}
 	return err
@@ -74,24 +79,16 @@ func (r recovery) lock(ctx context.Context) (unlock func(), _ error) {
 	if err != nil {
 		return nil, err
 	}
-	for errors.Is(unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
+	for errors.Is(filelock.TryLock(dir, filelock.Exclusive), filelock.ErrLocked) {
 		if time.Sleep(10 * time.Millisecond); ctx.Err() != nil {
 			_ = dir.Close()
 			return nil, fmt.Errorf("gave up after %v: another process has locked %s", r.limit, path)
 		}
 	}
-	return func() { _ = dir.Close() }, nil
-}
-
-// databaseInUse finds a containerd that is starting and does not listen yet, or that
-// listens elsewhere. It locks its database before it loads any task.
-func databaseInUse(root string) bool {
-	db, err := os.Open(filepath.Join(root, "io.containerd.metadata.v1.bolt", "meta.db"))
-	if err != nil {
-		return false
-	}
-	defer db.Close()
-	return errors.Is(unix.Flock(int(db.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
+	return func() {
+		filelock.Unlock(dir)
+		_ = dir.Close()
+	}, nil
 }
 
 // Open starts or joins the keeper for a namespace's recovered tasks.
@@ -100,20 +97,15 @@ func (r recovery) Open(ctx context.Context, namespace string) (string, *ttrpc.Cl
 		return "", nil, err
 	}
 	in := invocation{namespace: namespace, id: recoveredGroup, address: r.address}
-	socket, listener, err := joinOrListen(ctx, socketPath(filepath.Join(defaults.DefaultStateDir, "s"), in))
+	socket, err := joinOrStart(ctx, socketPath(filepath.Join(defaults.DefaultStateDir, "s"), in), func(socket string, listener, stdin *os.File) error {
+		return startKeeper(in, handshake{ttrpcAddress: r.ttrpcAddress}, "", os.DevNull, socket, listener, stdin)
+	})
 	if err != nil {
 		return "", nil, err
-	}
-	if listener != nil {
-		defer listener.Close()
-		if err := startKeeper(in, handshake{ttrpcAddress: r.ttrpcAddress}, "", os.DevNull, socket, listener); err != nil {
-			_ = os.Remove(socket)
-			return "", nil, err
-		}
 	}
 	client, err := dialKeeper(socket)
 	return socket, client, err
 }
 
 // Vacate removes a keeper's socket if nobody listens on it.
-func (recovery) Vacate(socket string) { _ = unixsock.WithoutStale(socket, func() error { return nil }) }
+func (recovery) Vacate(socket string) { unixsock.RemoveStale(socket) }

@@ -1,5 +1,5 @@
 // Package shim is the command that containerd runs: its start and delete
-// actions, -info, and the server. Its recover action is for sandboxctl.
+// actions, -info, the server and its disk worker. Its recover action is for sandboxctl.
 package shim
 
 import (
@@ -14,8 +14,9 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/identifiers"
 
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 	"github.com/sandboxshim/sandboxshim/shim/internal/server"
+	"github.com/sandboxshim/sandboxshim/task"
 )
 
 // invocation is the command line.
@@ -35,7 +36,10 @@ func (in invocation) validate() error {
 	return nil
 }
 
-// Main runs the command with the given arguments, and returns its exit code.
+// The disk worker needs the main thread, which only an init function can be sure to get.
+func init() { runtime.LockOSThread() }
+
+// Main runs the command with the given arguments, and returns its exit code. Call it from main.
 func Main(args []string) int {
 	var in invocation
 	var config server.Config
@@ -66,6 +70,9 @@ func Main(args []string) int {
 		return 2
 	}
 
+	if flags.Arg(0) != task.WorkerAction {
+		runtime.UnlockOSThread()
+	}
 	ctx := context.Background()
 	var err error
 	switch action := flags.Arg(0); {
@@ -80,6 +87,8 @@ func Main(args []string) int {
 	case action == "serve":
 		config.Address, config.TTRPCAddress = in.address, cmp.Or(config.TTRPCAddress, in.address+".ttrpc")
 		err = server.Run(ctx, config)
+	case action == task.WorkerAction:
+		err = task.RunWorker()
 	case action == "recover":
 		recovering.address, recovering.ttrpcAddress = in.address, cmp.Or(config.TTRPCAddress, in.address+".ttrpc")
 		err = recovering.run(ctx)

@@ -61,9 +61,12 @@ func TestAnotherRuntimesShimIsNotJoined(t *testing.T) {
 	defer other.Close()
 	go func() { _ = other.Serve(t.Context(), l) }()
 
-	path, listener, err := joinOrListen(t.Context(), taken)
+	var started string
+	path, err := joinOrStart(t.Context(), taken, func(path string, _, _ *os.File) error {
+		started = path
+		return nil
+	})
 	require.NoError(t, err)
-	require.NotNil(t, listener)
-	defer listener.Close()
+	assert.Equal(t, path, started)
 	assert.NotEqual(t, taken, path)
 }

@@ -16,9 +16,9 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/version"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 )
 
 // joinLimit is how long a running keeper may take to answer.
@@ -34,29 +34,31 @@ func hashedPath(dir, name string) string {
 	return filepath.Join(dir, fmt.Sprintf("%x", sha256.Sum256([]byte(name))))
 }
 
-// joinOrListen returns the socket of the pod's keeper. If there is no keeper, it
-// also returns a listener for a new one.
-func joinOrListen(ctx context.Context, path string) (string, *os.File, error) {
+// A keeperStart starts a keeper with a socket that is not yet bound. Its stdin ends when that is done, or never will be.
+type keeperStart func(path string, socket, stdin *os.File) error
+
+// joinOrStart returns the socket of the pod's keeper, which it starts if there is none.
+func joinOrStart(ctx context.Context, path string, start keeperStart) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, joinLimit)
 	defer cancel()
 	if err := makeSocketDir(filepath.Dir(path)); err != nil {
-		return "", nil, err
+		return "", err
 	}
 	for {
-		listener, err := listenIfVacant(path)
+		err := startIfVacant(path, start)
 		if !errors.Is(err, unix.EADDRINUSE) {
-			return path, listener, err
+			return path, err
 		}
 		switch err = join(ctx, path); {
 		case err == nil:
-			return path, nil, nil
+			return path, nil
 		case status.Code(err) == codes.Unimplemented:
 			// Another runtime's shim has the pod. Joining it would lose our promises.
 			path = hashedPath(filepath.Dir(path), path+version.RuntimeName)
 		case errors.Is(err, os.ErrPermission):
-			return "", nil, fmt.Errorf("the pod's socket is not ours: %w", err)
+			return "", fmt.Errorf("the pod's socket is not ours: %w", err)
 		case ctx.Err() != nil:
-			return "", nil, fmt.Errorf("the keeper at %s does not answer: %w", path, err)
+			return "", fmt.Errorf("the keeper at %s does not answer: %w", path, err)
 		default: // it was leaving
 			time.Sleep(time.Millisecond)
 		}
@@ -81,13 +83,29 @@ func makeSocketDir(path string) error {
 	return nil
 }
 
-// listenIfVacant fails with EADDRINUSE if the socket is live, and replaces a stale one.
-func listenIfVacant(path string) (listener *os.File, err error) {
-	err = unixsock.WithoutStale(path, func() error {
-		listener, err = unixsock.Listen(path)
+// startIfVacant fails with EADDRINUSE if the path is taken. It makes the socket file only once there is
+// a keeper to remove it, since containerd may kill this command at any moment and clean up nothing.
+func startIfVacant(path string, start keeperStart) error {
+	unixsock.RemoveStale(path)
+	if _, err := os.Lstat(path); err == nil {
+		return unix.EADDRINUSE
+	}
+	stdin, binding, err := os.Pipe()
+	if err != nil {
 		return err
-	})
-	return listener, err
+	}
+	defer stdin.Close()
+	defer binding.Close()
+	socket, err := unixsock.Unbound(path)
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	// All pods share the lock of WithoutStale, so the keeper starts outside it. If another gets the path first, this one leaves.
+	if err := start(path, socket, stdin); err != nil {
+		return err
+	}
+	return unixsock.WithoutStale(path, func() error { return unixsock.ListenOn(socket, path) })
 }
 
 func join(ctx context.Context, path string) error {

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,12 +16,15 @@ import (
 	"github.com/containerd/containerd/v2/pkg/schedcore"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
-	"github.com/sandboxshim/sandboxshim/internal/control"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/refusal"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
-	"github.com/sandboxshim/sandboxshim/internal/version"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
 	"github.com/sandboxshim/sandboxshim/runtime"
+	"github.com/sandboxshim/sandboxshim/runtime/warmup"
 )
 
 // addressFile is where containerd 1.7 looks for a shim when it restarts.
@@ -36,7 +40,16 @@ func start(ctx context.Context, in invocation) error {
 	if in.address, err = absoluteAddress(in.address); err != nil {
 		return fmt.Errorf("-address: %w", err)
 	}
-	if runtime.MigrationWaits() {
+	if err = provideKeeper(ctx, in); err != nil {
+		if dir, dirErr := rendezvous.For(in.address); dirErr == nil {
+			refusal.Count(dir, cmp.Or(refusal.CauseOf(err), refusal.Keeper))
+		}
+	}
+	return err
+}
+
+func provideKeeper(ctx context.Context, in invocation) error {
+	if warmup.Helps() {
 		control.ExpectCreate(in.address)
 	}
 	input, err := readInput()
@@ -45,7 +58,7 @@ func start(ctx context.Context, in invocation) error {
 	}
 	h, err := parseHandshake(input, in)
 	if err != nil {
-		return err
+		return refusal.Options.Wrap(err)
 	}
 	if h.ttrpcAddress, err = absoluteAddress(h.ttrpcAddress); err != nil {
 		return fmt.Errorf("containerd's ttrpc address: %w", err)
@@ -53,30 +66,26 @@ func start(ctx context.Context, in invocation) error {
 	spec, err := bundle.Dir(".").Spec()
 	if errors.Is(err, os.ErrNotExist) {
 		// containerd writes no spec when it starts a shim for the Sandbox API.
-		return fmt.Errorf(`%w; if the CRI handler has sandboxer = "shim", remove that line: this shim serves tasks, not containerd's Sandbox API`, err)
-	} else if err != nil {
-		return err
+		err = fmt.Errorf(`%w; if the CRI handler has sandboxer = "shim", remove that line: this shim serves tasks, not containerd's Sandbox API`, err)
+	}
+	if err != nil {
+		return refusal.Spec.Wrap(err)
 	}
 	node, err := settings.Load(os.Getenv(settings.EnvPath))
 	if err != nil {
-		return err
+		return refusal.Settings.Wrap(err)
 	}
 	options, err := node.WithOptions(h.options)
 	if err != nil {
-		return err
+		return refusal.Options.Wrap(err)
 	}
 
 	in.id = spec.Group(in.id)
-	socket, listener, err := joinOrListen(ctx, socketPath(h.socketDir, in))
+	socket, err := joinOrStart(ctx, socketPath(h.socketDir, in), func(socket string, listener, stdin *os.File) error {
+		return startKeeper(in, h, options.ShimCgroup, bundle.Dir(".").Log(), socket, listener, stdin)
+	})
 	if err != nil {
 		return err
-	}
-	if listener != nil {
-		defer listener.Close()
-		if err := startKeeper(in, h, options.ShimCgroup, bundle.Dir(".").Log(), socket, listener); err != nil {
-			_ = os.Remove(socket)
-			return err
-		}
 	}
 
 	// If this fails, a keeper that nobody connects to leaves by itself.
@@ -91,7 +100,7 @@ func start(ctx context.Context, in invocation) error {
 	return err
 }
 
-func startKeeper(in invocation, h handshake, shimCgroup, logFIFO, socket string, listener *os.File) error {
+func startKeeper(in invocation, h handshake, shimCgroup, logFIFO, socket string, listener, stdin *os.File) error {
 	shim, keeper, err := findExecutables()
 	if err != nil {
 		return err
@@ -120,7 +129,7 @@ func startKeeper(in invocation, h handshake, shimCgroup, logFIFO, socket string,
 	// The server learns from each keeper's environment where that pod's events go.
 	cmd.Env = append(os.Environ(), "GOMAXPROCS=1", ttrpcAddressEnv+"="+h.ttrpcAddress,
 		wire.ServerEnv+"="+strings.Join(append(serverArgs, "serve"), "\n"))
-	cmd.ExtraFiles = []*os.File{listener}
+	cmd.Stdin, cmd.ExtraFiles = stdin, []*os.File{listener}
 	cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
 	// With both ends and without blocking, a write neither fails nor waits while containerd is away.
 	if fd, err := unix.Open(logFIFO, unix.O_RDWR|unix.O_APPEND|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {

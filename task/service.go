@@ -14,20 +14,23 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/identifiers"
 	"github.com/containerd/log"
-	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/crashlog"
-	"github.com/sandboxshim/sandboxshim/internal/inotify"
-	"github.com/sandboxshim/sandboxshim/internal/proc"
-	"github.com/sandboxshim/sandboxshim/internal/shimlog"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/node/containerinfo"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/refusal"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/crashlog"
+	"github.com/sandboxshim/sandboxshim/internal/server/shimlog"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
 	"github.com/sandboxshim/sandboxshim/task/internal/host"
 	"github.com/sandboxshim/sandboxshim/task/internal/loop"
 	"github.com/sandboxshim/sandboxshim/task/internal/outbox"
 	"github.com/sandboxshim/sandboxshim/task/internal/pod"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
@@ -36,48 +39,46 @@ const StateFormat = state.Format
 
 // Service serves the keepers of one containerd.
 type Service struct {
+	address     string // containerd's, which unlike the one in a keeper's environment is absolute
 	outbox      *outbox.Outbox
 	logs        *shimlog.Writer
 	terminating func()
 	disk        disk.Client
 	crashes     *crashlog.Log
 	lockFile    string
+	dir         rendezvous.Dir
 	// ledgerWork counts upkeep and salvage that are not done.
 	ledgerWork atomic.Int64
-	// salvagedExits has a context.CancelFunc for the ID of each run whose exit salvage may still announce.
-	salvagedExits sync.Map
+	unwritten  unwrittenRuns
+	removals   removalTurns
 
-	mu          sync.Mutex
-	pods        map[*pod.Pod]keeperConn
-	ledgers     map[string]*upkeep
-	lastSIGTERM time.Time
+	mu            sync.Mutex
+	pods          map[*pod.Pod]*keeperConn
+	upkeepDue     map[string]chan struct{}      // by ledger
+	salvagedExits map[string]context.CancelFunc // by run, while salvage may still announce its exit
+	lastSIGTERM   time.Time
+	youngest      proc.Identity // of the keepers so far
 }
 
-// NewService returns a service that sends events to containerd's ttrpc address
+// NewService returns a service for the containerd at address. It sends events to the ttrpc address
 // until ctx ends. It offers the bundles' log FIFOs to logs, and calls
 // terminating when a keeper reports that the machine is shutting down.
-func NewService(ctx context.Context, ttrpcAddress string, logs *shimlog.Writer, terminating func()) *Service {
-	return &Service{
-		outbox: outbox.New(ctx, ttrpcAddress), logs: logs, terminating: terminating, crashes: new(crashlog.Log),
-		pods: map[*pod.Pod]keeperConn{}, ledgers: map[string]*upkeep{},
+func NewService(ctx context.Context, address, ttrpcAddress string, logs *shimlog.Writer, terminating func()) *Service {
+	s := &Service{
+		address: address, logs: logs, terminating: terminating, crashes: new(crashlog.Log), removals: newRemovalTurns(),
+		pods: map[*pod.Pod]*keeperConn{}, upkeepDue: map[string]chan struct{}{}, salvagedExits: map[string]context.CancelFunc{},
 	}
+	s.outbox = outbox.New(ctx, ttrpcAddress, &s.disk)
+	s.unwritten.write = s.releaseRun
+	return s
 }
 
-// UseSharedFiles gives the service what it shares with earlier and later servers: the log
-// of crashes, and the file that keeps their disk work in order. Call it before Serve.
-func (s *Service) UseSharedFiles(crashes *crashlog.Log, lockFile string) {
-	s.crashes, s.lockFile = crashes, lockFile
+// UseSharedFiles gives the service what it shares with earlier and later servers: the log of crashes,
+// the file that keeps their disk work in order, and the runs that wait for the ledger. Call it before Serve.
+func (s *Service) UseSharedFiles(crashes *crashlog.Log, dir rendezvous.Dir) {
+	s.crashes, s.lockFile, s.dir = crashes, dir.Locks(), dir
+	s.unwritten.load(dir.Unwritten())
 }
-
-// keeperConn is the sending side of the connection to a keeper.
-type keeperConn struct {
-	identity proc.Identity
-	conn     *os.File
-	sender   *wire.Sender
-}
-
-func (k keeperConn) Send(frame wire.Frame) { k.sender.Write(frame.Append) }
-func (k keeperConn) Close()                { _ = k.conn.Close() }
 
 // Serve serves a keeper that has said hello, until the connection closes. If the
 // keeper has died by then, Serve cleans up after it.
@@ -88,16 +89,26 @@ func (s *Service) Serve(ctx context.Context, conn *os.File, r *bufio.Reader, pid
 		return
 	}
 	// The youngest keeper knows containerd's present address.
-	if address := pod.Getenv(hello, "TTRPC_ADDRESS"); address != "" {
+	if address := hello.Getenv("TTRPC_ADDRESS"); address != "" {
 		s.outbox.AddAddress(address, identity.StartTicks)
 	}
-	keeper := keeperConn{identity, conn, wire.NewSender(conn)}
+	env := disk.Env{Path: hello.Getenv("PATH"), Settings: hello.Getenv(settings.EnvPath), Address: s.address}
+	keeper := &keeperConn{identity: identity, env: env, conn: conn, sender: wire.NewSender(conn), disk: &s.disk}
 	p := pod.New(pod.Ports{
-		Keeper: keeper, Disk: &s.disk, Events: s.outbox, Crashes: s.crashes, Kernel: host.Kernel{}, Clock: loop.SystemClock{},
-		Log: log.G(ctx).WithField("namespace", hello.Namespace), Track: s.track, WatchBundle: watchBundle, LockFile: s.lockFile,
+		Ports: replay.Ports{
+			Keeper: keeper, Disk: keeper, Crashes: s.crashes, Clock: loop.SystemClock{}, Log: log.G(ctx).WithField("namespace", hello.Namespace),
+		},
+		Events: s.outbox, Kernel: host.Kernel{}, WatchBundle: watchBundle, LockFile: s.lockFile,
+		Track: func(t *state.Task) func() { return s.track(t, env, hello.Protocol) }, HoldUnwritten: s.unwritten.hold,
+		APIIsClosed: func() bool { return apiIsClosed(s.address) }, AwaitRemovalTurn: s.removals.await,
+		LabelUnrecorded: func(t *state.Task) error {
+			return containerinfo.LabelUnrecorded(s.address, t.Namespace, t.ID, t.CreatedAt, timeouts.ContainerInfo)
+		},
+		CountRefusal: func(cause refusal.Cause) { refusal.Count(s.dir, cause) },
 	}, identity, hello)
 	s.mu.Lock()
 	s.pods[p] = keeper
+	s.followLogLevel(identity, hello.Debug)
 	if time.Since(s.lastSIGTERM) < timeouts.SameShutdown {
 		keeper.sender.Send(&wire.ShuttingDown{})
 	}
@@ -112,21 +123,37 @@ func (s *Service) Serve(ctx context.Context, conn *os.File, r *bufio.Reader, pid
 	}
 	disconnect()
 	// The keeper connects again when it sees the close, so the pod's work must have ended by then.
-	tasks, unreleased := p.Stop()
+	left := p.Stop()
 	keeper.Close()
-	if len(tasks)+len(unreleased) > 0 && identity.Ends(timeouts.KeeperDeath) {
-		s.salvage(context.WithoutCancel(ctx), tasks, unreleased)
+	if len(left.Tasks)+len(left.Unreleased)+len(left.Events) > 0 && identity.Ends(timeouts.Stuck) {
+		for _, e := range left.Events {
+			s.outbox.Add(e)
+		}
+		s.salvage(context.WithoutCancel(ctx), left.Tasks, left.Unreleased)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.pods, p)
 }
 
+// followLogLevel takes the level of the youngest keeper, which is containerd's present one. It needs mu held.
+func (s *Service) followLogLevel(keeper proc.Identity, debug bool) {
+	if cmp.Or(cmp.Compare(keeper.StartTicks, s.youngest.StartTicks), cmp.Compare(keeper.Pid, s.youngest.Pid)) < 0 {
+		return
+	}
+	level := log.InfoLevel
+	if debug {
+		level = log.DebugLevel
+	}
+	s.youngest = keeper
+	log.L.Logger.SetLevel(level)
+}
+
 // isServing reports whether a call of Serve for a keeper has yet to return.
 func (s *Service) isServing(keeper proc.Identity) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(slices.Collect(maps.Values(s.pods)), func(k keeperConn) bool { return k.identity == keeper })
+	return slices.ContainsFunc(slices.Collect(maps.Values(s.pods)), func(k *keeperConn) bool { return k.identity == keeper })
 }
 
 func (s *Service) relay(r *bufio.Reader, p *pod.Pod) error {
@@ -137,32 +164,9 @@ func (s *Service) relay(r *bufio.Reader, p *pod.Pod) error {
 		}
 		if _, ok := frame.Message.(*wire.Terminating); ok {
 			s.terminating()
+			p.NoteShutdown()
 		}
 		p.Handle(frame)
-	}
-}
-
-// repairSocket has a keeper make its socket file again whenever that is removed.
-// The server watches for it, since there are too few inotify instances for every keeper to have one.
-func repairSocket(ctx context.Context, p *pod.Pod, path string) {
-	for repaired := false; ; repaired = true {
-		changed, notify := context.WithCancel(ctx)
-		stop, err := inotify.Watch(path, unix.IN_ATTRIB|unix.IN_MOVE_SELF, notify)
-		if err == nil {
-			<-changed.Done()
-			stop()
-		}
-		notify()
-		select {
-		case <-time.After(timeouts.Repair):
-		case <-ctx.Done():
-		}
-		if ctx.Err() != nil || err != nil && repaired {
-			return
-		}
-		answered, notify := context.WithCancel(ctx)
-		p.Relisten(notify)
-		<-answered.Done()
 	}
 }
 
@@ -178,16 +182,21 @@ func (s *Service) ShutDown() {
 }
 
 // Busy reports whether events or ledger writes are outstanding.
-func (s *Service) Busy() bool { return s.ledgerWork.Load() > 0 || s.disk.Busy() || s.outbox.Len() > 0 }
+func (s *Service) Busy() bool {
+	return s.ledgerWork.Load() > 0 || s.unwritten.count() > 0 || s.disk.Busy() || s.outbox.Len() > 0
+}
+
+// RunsOnlyInMemory returns the number of runs whose records would be lost if the server ended now.
+func (s *Service) RunsOnlyInMemory() int { return s.unwritten.stuckInMemory() }
 
 // Status describes the keepers and their tasks. It leaves out the server.
 func (s *Service) Status(ctx context.Context) control.Status {
 	s.mu.Lock()
-	status := control.Status{Keepers: []control.Keeper{}, Ledgers: slices.Sorted(maps.Keys(s.ledgers))}
+	status := control.Status{Keepers: []control.Keeper{}, Ledgers: slices.Sorted(maps.Keys(s.upkeepDue))}
 	pods := slices.Collect(maps.Keys(s.pods))
 	s.mu.Unlock()
 
-	ctx, cancel := context.WithTimeout(ctx, 2*timeouts.Status)
+	ctx, cancel := context.WithTimeout(ctx, 2*timeouts.Stuck)
 	defer cancel()
 	described := make(chan *control.Keeper, len(pods))
 	for _, p := range pods {
@@ -204,6 +213,7 @@ func (s *Service) Status(ctx context.Context) control.Status {
 	}
 	// Counted last, when a commit that was under way has queued its events.
 	status.UndeliveredEvents, status.OldestEvent = s.outbox.Len(), s.outbox.Oldest()
+	status.UnwrittenRuns = s.unwritten.count()
 	slices.SortFunc(status.Keepers, func(a, b control.Keeper) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Group, b.Group))
 	})

@@ -3,8 +3,8 @@ name: CI
 on:
   push:
     branches: [main]
-    tags: ["v*"]
   pull_request:
+  workflow_call:
   schedule:
     - cron: "0 3 * * 0"
   workflow_dispatch:
@@ -14,21 +14,22 @@ permissions:
 
 jobs:
   test:
-    name: ${{ matrix.targets }} (${{ matrix.runner }})
+    name: ${{ matrix.command }} (${{ matrix.runner }})
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 45
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
         include:
-          - {runner: ubuntu-24.04, targets: lint}
-          - {runner: ubuntu-24.04, targets: test demo}
-          - {runner: ubuntu-24.04-arm, targets: test demo}
-          - {runner: ubuntu-24.04, targets: test-released test-alerts}
-          - {runner: ubuntu-24.04, targets: compat-packages test-compat conformance}
-          - {runner: ubuntu-24.04, targets: compat-packages test-kubernetes TESTFLAGS=-short}
-          - {runner: ubuntu-24.04, targets: install-test-packages test-install}
-          - {runner: ubuntu-24.04, targets: vm-packages test-vm-short}
+          - {runner: ubuntu-24.04, command: .ci/run, micromamba: true}
+          - {runner: ubuntu-24.04, command: .ci/full alerts}
+          - {runner: ubuntu-24.04, command: .ci/full demo}
+          - {runner: ubuntu-24.04, command: .ci/full compat}
+          - {runner: ubuntu-24.04, command: .ci/full chart, micromamba: true}
+          - {runner: ubuntu-24.04, command: .ci/full install}
+          - {runner: ubuntu-24.04, command: .ci/full release, micromamba: true}
+          - {runner: ubuntu-24.04, command: .ci/full guest}
+          - {runner: ubuntu-24.04-arm, command: make test demo}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -40,9 +41,9 @@ jobs:
           # The tools ask for a later patch release of Go than the product does.
           go-version-file: tools/containerd/go.mod
           cache: false
-      - if: contains(matrix.targets, 'kubernetes')
+      - if: matrix.micromamba
         uses: mamba-org/setup-micromamba@v2
-      - run: sudo env "PATH=$PATH" make ${{ matrix.targets }}
+      - run: sudo env "PATH=$PATH" ${{ matrix.command }}
 
   test-vm:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

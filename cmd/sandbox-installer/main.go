@@ -17,14 +17,16 @@ import (
 	"github.com/urfave/cli/v3"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 	"github.com/sandboxshim/sandboxshim/internal/installer"
-	"github.com/sandboxshim/sandboxshim/internal/version"
 )
 
 // The exit codes that tell more than failure.
 const (
 	exitRestartFailed = 3
 	exitUnhealthy     = 4
+	exitTasksRemain   = 5
+	exitNeedsTurn     = 6
 )
 
 func main() {
@@ -32,29 +34,29 @@ func main() {
 	// The work on the node does not heed this, since it must not stop halfway through a restart.
 	stopped, _ := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
 	if filepath.Base(os.Args[0]) == "sandboxctl" {
-		os.Exit(runOnNode(stopped, "sandboxctl", os.Args[1:]...))
+		os.Exit(runOnNode(stopped, wholeNode, "sandboxctl", os.Args[1:]...))
 	}
 	app := &cli.Command{
 		Name: "sandbox-installer", Usage: "put the " + version.RuntimeName + " shim on a Kubernetes node", Version: version.Version,
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "address", Usage: "containerd's `SOCKET`", Value: defaults.DefaultAddress, Sources: cli.EnvVars("CONTAINERD_ADDRESS")},
-			&cli.StringFlag{Name: "bin-dir", Usage: "a `DIR` on containerd's PATH", Value: "/usr/local/bin"},
-			&cli.BoolFlag{Name: "rancher", Usage: "k3s or RKE2 runs containerd"},
+			&cli.StringFlag{Name: "bin-dir", Usage: "the `DIR` for the programs", Value: "/usr/local/bin"},
+			&cli.BoolFlag{Name: "rancher", Usage: "k3s or RKE2 runs containerd; this has been tested only against stand-ins"},
+			&cli.StringFlag{Name: "config-template", Usage: "edit this `FILE`, from which containerd's configuration is written at each start"},
+			&cli.BoolFlag{Name: "dry-run", Usage: "print the change, and make none"},
 			&cli.BoolFlag{Name: "default", Usage: "make the handler CRI's default"},
 			&cli.BoolFlag{Name: "recover", Usage: "have systemd run 'sandboxctl recover' before containerd", Value: true},
+			&cli.StringFlag{Name: "settings", Usage: "the `TEXT` of the settings file"},
 			&cli.StringFlag{Name: "restart-command", Usage: "restart containerd with this shell `COMMAND`, not through systemd"},
 			&cli.DurationFlag{Name: "restart-timeout", Usage: "how long containerd may take to return", Value: 5 * time.Minute},
-			&cli.StringFlag{Name: "node", Usage: "keep the label of the Node `NAME` up to date"},
 		},
 		Commands: []*cli.Command{
 			{Name: "install", Usage: "install or upgrade the shim", Action: action(installer.Install)},
 			{Name: "remove", Usage: "remove the shim, unless tasks remain", Action: action(installer.Remove)},
-			{Name: "idle", Usage: "wait for SIGTERM", Action: func(ctx context.Context, _ *cli.Command) error {
-				<-ctx.Done()
-				return nil
-			}},
+			doneCommand(), forwardCommand(), feedCommand(),
 		},
 	}
+	app.Flags = append(app.Flags, podFlags()...)
 	if err := app.Run(stopped, os.Args); err != nil {
 		log.Fatal(err)
 	}
@@ -72,7 +74,8 @@ func action(work func(context.Context, installer.Options) error) cli.ActionFunc 
 		}
 		err := work(context.WithoutCancel(ctx), installer.Options{
 			Release: release, Address: cmd.String("address"), BinDir: cmd.String("bin-dir"),
-			Rancher: cmd.Bool("rancher"), Default: cmd.Bool("default"), Recover: cmd.Bool("recover"),
+			Rancher: cmd.Bool("rancher"), Default: cmd.Bool("default"), Recover: cmd.Bool("recover"), Settings: cmd.String("settings"),
+			Template: cmd.String("config-template"), DryRun: cmd.Bool("dry-run"), OutOfTurn: cmd.Bool("out-of-turn"),
 			RestartCommand: cmd.String("restart-command"), RestartTimeout: cmd.Duration("restart-timeout"),
 		})
 		switch {
@@ -80,27 +83,11 @@ func action(work func(context.Context, installer.Options) error) cli.ActionFunc 
 			return cli.Exit(err, exitRestartFailed)
 		case errors.Is(err, installer.ErrUnhealthy):
 			return cli.Exit(err, exitUnhealthy)
+		case errors.Is(err, installer.ErrTasksRemain):
+			return cli.Exit(err, exitTasksRemain)
+		case errors.Is(err, installer.ErrNeedsTurn):
+			return cli.Exit(err, exitNeedsTurn)
 		}
 		return err
 	}
-}
-
-func supervise(ctx context.Context, cmd *cli.Command) error {
-	node := cmd.String("node")
-	code := runOnNode(ctx, "sandbox-installer", os.Args[1:]...)
-	// The label goes only from a node without tasks. A kubelet that restarts kills the pods that select a label which has gone.
-	if code == 0 || code == exitUnhealthy {
-		if err := setLabel(ctx, node, code == 0 && cmd.Name == "install"); err != nil {
-			return err
-		}
-	}
-	if code == exitRestartFailed && node != "" {
-		// The kubelet would run a container that fails again and again, with an outage of containerd each time.
-		log.Print("to try again, delete this pod")
-		<-ctx.Done()
-	}
-	if code != 0 {
-		return cli.Exit("", code)
-	}
-	return nil
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -18,11 +19,18 @@ const (
 	nodePath   = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
+// These are the namespaces of pid 1 that a program may need.
+var (
+	nodeFiles = []string{"mnt"}
+	// A restart command may start containerd as its child, which must get neither the pod's network nor its host name.
+	wholeNode = []string{"net", "uts", "mnt"}
+)
+
 // /proc/PID/root is that of the main thread, which must therefore never be the one that enters the node.
 func init() { runtime.LockOSThread() }
 
-// runOnNode runs a program from beside this one in the mount namespace of pid 1, and returns its exit code.
-func runOnNode(ctx context.Context, program string, args ...string) int {
+// runOnNode runs a program from beside this one in some namespaces of pid 1, and returns its exit code.
+func runOnNode(ctx context.Context, namespaces []string, program string, args ...string) int {
 	self, err := os.Executable()
 	if err != nil {
 		log.Print(err)
@@ -31,15 +39,15 @@ func runOnNode(ctx context.Context, program string, args ...string) int {
 	release := fmt.Sprintf("/proc/%d/root%s", os.Getpid(), filepath.Dir(filepath.Dir(self)))
 	cmd := exec.CommandContext(ctx, filepath.Join(release, "bin", program), args...)
 	cmd.Env = append(os.Environ(), nodePath, releaseEnv+"="+release)
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	cmd.Cancel = func() error { return cmd.Process.Signal(unix.SIGTERM) }
 
 	// A process with several threads cannot change its mount namespace, but one thread can, and its children inherit that.
 	ended := make(chan error)
 	go func() {
 		runtime.LockOSThread() // The thread ends with the goroutine.
-		if err := enterNode(); err != nil {
-			ended <- fmt.Errorf("enter the node's mount namespace, which takes a privileged container with hostPID: %w", err)
+		if err := enterNode(namespaces); err != nil {
+			ended <- fmt.Errorf("enter the node's namespaces, which takes a privileged container with hostPID: %w", err)
 			return
 		}
 		ended <- cmd.Run()
@@ -51,14 +59,18 @@ func runOnNode(ctx context.Context, program string, args ...string) int {
 	return cmd.ProcessState.ExitCode()
 }
 
-func enterNode() error {
-	namespace, err := os.Open("/proc/1/ns/mnt")
-	if err != nil {
-		return err
-	}
-	defer namespace.Close()
+func enterNode(namespaces []string) error {
 	if err := unix.Unshare(unix.CLONE_FS); err != nil {
 		return err
 	}
-	return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS)
+	for _, kind := range namespaces {
+		namespace, err := os.Open("/proc/1/ns/" + kind)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(unix.Setns(int(namespace.Fd()), 0), namespace.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
 }

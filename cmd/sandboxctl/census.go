@@ -9,11 +9,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
-	"github.com/sandboxshim/sandboxshim/internal/proc"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 )
 
 // A census finds the keepers and tasks that no server has reported, from the
@@ -110,11 +110,10 @@ func (c census) unservedRuns(ledgerDirs []string) (runs []ledgerfile.Record, _ e
 	errs := []error{err}
 	for _, path := range ledgerDirs {
 		dir := ledgerfile.Dir(path)
-		names, err := ledgerfile.Entries(dir.Held())
+		held, err := dir.Holds()
 		errs = append(errs, err)
-		for _, name := range names {
-			key, ok := ledgerfile.ParseKey(name)
-			if !ok || served[key.RunID] {
+		for _, key := range held {
+			if served[key.RunID] {
 				continue
 			}
 			if file, err := dir.Read(key); err == nil && file.BootID == boot {

@@ -8,7 +8,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/daemon"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
+	"github.com/sandboxshim/sandboxshim/internal/safetext"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
 )
 
@@ -20,6 +21,7 @@ func doctorCommand() *cli.Command {
 		Flags: []cli.Flag{
 			jsonFlag("print one JSON object"),
 			&cli.BoolFlag{Name: "no-records", Usage: "do not read the ledger's records, whose damage keeps no task from running"},
+			&cli.StringFlag{Name: "settings", Usage: "check `FILE` in place of the node's settings file", TakesFile: true},
 		},
 		Action: runDoctor,
 	}
@@ -70,7 +72,7 @@ func (c *checkup) note(label string, f finding) {
 }
 
 func (c *checkup) line(verdict, subject, text string) {
-	fmt.Fprintf(c.out, "%-5s  %-10s  %s\n", verdict, subject, printable(text))
+	fmt.Fprintf(c.out, "%-5s  %-10s  %s\n", verdict, subject, safetext.Printable(text))
 }
 
 func runDoctor(ctx context.Context, cmd *cli.Command) error {
@@ -83,18 +85,21 @@ func runDoctor(ctx context.Context, cmd *cli.Command) error {
 	}
 	d := c.checkContainerd(ctx, address(cmd))
 	if !d.untrusted {
-		c.checkConfiguration(d)
-		node := c.checkSettings(d.getenv(settings.EnvPath))
+		d.handlers = c.checkConfiguration(d)
+		node := c.checkSettings(cmp.Or(cmd.String("settings"), d.Env.Get(settings.EnvPath)))
 		c.checkShim(ctx, d)
 		c.checkServers(ctx, address(cmd))
-		c.checkRuntime(ctx, d, node.Runtime.BinaryName)
+		for _, name := range ociRuntimes(node, d.handlers) {
+			c.checkRuntime(ctx, d, name)
+		}
 		c.checkLedger(cmp.Or(cmd.String("root"), d.root), node.LedgerDir)
-		c.checkRecovery(ctx, d)
+		c.checkRecovery(ctx, d, address(cmd))
+		c.checkDocker(ctx, d, address(cmd), c.checkStockName(ctx, d, address(cmd)))
 	}
 	c.checkKernel(kernelRelease())
 	c.checkCgroups(cgroupMount)
 	if cmd.Bool("json") {
-		if err := writeJSON(cmd.Root().Writer, doctorReport{c.faults == 0, c.faults, c.findings}); err != nil {
+		if err := safetext.WriteJSON(cmd.Root().Writer, doctorReport{c.faults == 0, c.faults, c.findings}); err != nil {
 			return err
 		}
 	}
@@ -129,7 +134,7 @@ func (c *checkup) checkRuntimeOptions(subject, origin string, options settings.R
 		c.fault(subject, fmt.Sprintf("%s sets shim_cgroup to %s, which does not exist, so no pod starts", origin, options.ShimCgroup),
 			"create that cgroup at every boot, or remove the key")
 	}
-	if forcesSystemd(options) && !daemon.SystemdRuns() {
+	if forcesSystemd(options) && !discovery.SystemdRuns() {
 		c.fault(subject, origin+" sets systemd_cgroup, but systemd is not running, so no task starts", "remove the key")
 	}
 	return c.faults == before

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -14,43 +13,33 @@ import (
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/defaults"
 
-	"github.com/sandboxshim/sandboxshim/internal/daemon"
-	"github.com/sandboxshim/sandboxshim/internal/proc"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
 )
 
 // daemonView is what containerd sees, which is seldom what the operator's shell does.
 type daemonView struct {
-	env []string
-	// borrowed says that env is our own, because containerd's could not be read.
+	// Only Env and ConfigPath are set if the process could not be looked at.
+	discovery.Process
+	// borrowed says that Env is our own, because containerd's could not be read.
 	borrowed bool
 	// untrusted says that another user runs containerd, and that nothing was learned from it.
-	untrusted  bool
-	version    string
-	executable string
-	configPath string
-	root       string
-	// cgroups is the content of its /proc/PID/cgroup.
-	cgroups string
-}
-
-func (d daemonView) getenv(name string) string {
-	for _, pair := range d.env {
-		if value, ok := strings.CutPrefix(pair, name+"="); ok {
-			return value
-		}
-	}
-	return ""
+	untrusted bool
+	version   string
+	root      string
+	// served are the handlers that CRI runs with, and handlers are those that use the shim.
+	served   discovery.Handlers
+	handlers []discovery.Handler
 }
 
 func (c *checkup) checkContainerd(ctx context.Context, socket string) daemonView {
 	const subject = "containerd"
-	d := daemonView{env: os.Environ(), borrowed: true}
+	d := daemonView{Process: discovery.Process{Env: os.Environ()}, borrowed: true}
 	if socket == defaults.DefaultAddress {
-		d.root, d.configPath = defaults.DefaultRootDir, daemon.ConfigPath(nil, "")
+		d.root, d.ConfigPath = defaults.DefaultRootDir, discovery.DefaultConfig
 	}
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	ctx, cancel := context.WithTimeout(ctx, discovery.AnswerTimeout)
 	defer cancel()
-	peer, err := daemon.Probe(ctx, socket)
+	running, err := discovery.Connect(ctx, socket)
 	if errors.Is(err, fs.ErrPermission) {
 		c.fault(subject, err, "run sandboxctl as the user that containerd runs as")
 		return d
@@ -58,65 +47,46 @@ func (c *checkup) checkContainerd(ctx context.Context, socket string) daemonView
 		c.fault(subject, err, "start containerd, or give its socket with --address")
 		return d
 	}
+	defer running.Close()
 	// The checks run the programs on containerd's PATH, in its environment, and quote its files.
-	if !trusted(int(peer.Uid)) {
-		c.fault(subject, fmt.Sprintf("%s belongs to user %d, whose programs and files are not checked with the rights of user %d", socket, peer.Uid, os.Geteuid()),
+	if !discovery.Trusted(running.UID) {
+		c.fault(subject, fmt.Sprintf("%s belongs to user %d, whose programs and files are not checked with the rights of user %d", socket, running.UID, os.Geteuid()),
 			"run sandboxctl as the user that containerd runs as")
 		return daemonView{untrusted: true}
 	}
-	client, err := containerd.New(socket)
-	var release containerd.Version
-	if err == nil {
-		defer client.Close()
-		release, err = client.Version(ctx)
-	}
+	release, err := running.Version(ctx)
 	switch {
 	case err != nil:
 		c.fault(subject, fmt.Errorf("%s does not answer: %w", socket, err), "look in containerd's log, and restart it")
 		return d
-	case olderThan(release.Version, 1, 7):
+	case discovery.OlderThan(release.Version, 1, 7):
 		c.fault(subject, "version "+release.Version+" is too old", "upgrade containerd to 1.7 or later")
 	default:
 		c.ok(subject, "%s at %s", release.Version, socket)
 	}
 	d.version = release.Version
-	if d.root, err = daemon.Root(ctx, client); err != nil {
+	if d.root, err = running.Root(ctx); err != nil {
 		c.warning(subject, err, "give its root directory with --root, and to package reattach in Options.Root")
 	}
-	if err := d.inspect(int(peer.Pid)); err != nil {
+	if err := d.inspect(running); err != nil {
 		c.warning(subject, fmt.Errorf("going by this shell's environment, not containerd's: %w", err),
 			"run sandboxctl as containerd's user, in its pid namespace")
 	}
-	c.checkPlugins(ctx, client)
+	d.addManagedPath(ctx, running.Client)
+	c.checkPlugins(ctx, running.Client)
+	c.checkServedHandlers(ctx, running, &d)
 	return d
 }
 
-func trusted(uid int) bool { return uid == 0 || uid == os.Geteuid() }
-
-func (d *daemonView) inspect(pid int) error {
-	dir := fmt.Sprintf("/proc/%d/", pid)
-	environ, err := os.ReadFile(dir + "environ")
+func (d *daemonView) inspect(running discovery.Containerd) error {
+	process, err := running.Process(d.root)
 	if err != nil {
 		return err
 	}
-	cmdline, err := os.ReadFile(dir + "cmdline")
-	if err != nil {
-		return err
-	}
-	// The process that made the socket may have ended, and its pid gone to anybody.
-	if !trusted(proc.User(pid)) {
-		return fmt.Errorf("process %d made the socket, but is now another user's", pid)
-	}
-	d.env, d.borrowed = strings.FieldsFunc(string(environ), func(r rune) bool { return r == 0 }), false
-	d.executable, _ = os.Readlink(dir + "exe") // It only adds a place to look in.
-	cgroups, _ := os.ReadFile(dir + "cgroup")  // Without it, one check is left out.
+	d.Process, d.borrowed = process, false
 	// The containerd of k3s overwrites its environment as it starts, and has runc beside it.
-	if bytes.HasPrefix(environ, []byte{0}) && d.getenv("PATH") == "" {
-		d.env, d.borrowed = append(d.env, "PATH="+os.Getenv("PATH")+":"+filepath.Dir(d.executable)), true
-	}
-	d.cgroups = string(cgroups)
-	if d.configPath = daemon.ConfigPath(strings.Split(string(cmdline), "\x00"), d.root); !filepath.IsAbs(d.configPath) {
-		d.configPath = dir + "cwd/" + d.configPath
+	if d.Env.Erased() && d.Env.Get("PATH") == "" {
+		d.Env, d.borrowed = append(d.Env, "PATH="+os.Getenv("PATH")+":"+filepath.Dir(d.Executable)), true
 	}
 	return nil
 }
@@ -134,11 +104,13 @@ func (c *checkup) checkPlugins(ctx context.Context, client *containerd.Client) {
 	}
 }
 
-// olderThan compares the start of a version such as v2.4.2 or 5.10.0-8. One that it cannot read is not older.
-func olderThan(release string, major, minor int) bool {
-	var have [2]int
-	if _, err := fmt.Sscanf(strings.TrimPrefix(release, "v"), "%d.%d", &have[0], &have[1]); err != nil {
-		return false
+// addManagedPath does what containerd's opt plugin does to its PATH, which /proc does not show.
+func (d *daemonView) addManagedPath(ctx context.Context, client *containerd.Client) {
+	response, _ := client.IntrospectionService().Plugins(ctx, "type==io.containerd.internal.v1,id==opt")
+	for _, plugin := range response.GetPlugins() {
+		if dir := plugin.Exports["path"]; dir != "" && plugin.InitErr == nil {
+			path := "PATH=" + filepath.Join(dir, "bin") + ":" + d.Env.Get("PATH")
+			d.Env = append(slices.DeleteFunc(d.Env, func(entry string) bool { return strings.HasPrefix(entry, "PATH=") }), path)
+		}
 	}
-	return slices.Compare(have[:], []int{major, minor}) < 0
 }

@@ -13,7 +13,8 @@ import (
 	"github.com/docker/go-units"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
 	"github.com/sandboxshim/sandboxshim/ledger"
 	"github.com/sandboxshim/sandboxshim/runtime"
 )
@@ -37,7 +38,7 @@ func kernelRelease() string {
 }
 
 func (c *checkup) checkKernel(release string) {
-	if olderThan(release, 5, 10) {
+	if discovery.OlderThan(release, 5, 10) {
 		c.fault("kernel", "Linux "+release+" is too old", "boot Linux 5.10 or later")
 	} else {
 		c.ok("kernel", "Linux %s", release)
@@ -129,7 +130,7 @@ func (c *checkup) checkLedgerSpace(dir string) {
 	what := fmt.Sprintf("%s has %s free, room for %d runs", dir, units.BytesSize(float64(free)), room)
 	switch kind := uint32(disk.Type); {
 	case room < noRoom:
-		c.fault("ledger", what+"; new tasks will be refused", "free blocks and inodes on its file system, "+move)
+		c.fault("ledger", what+"; new runs are not recorded until there is room", "free blocks and inodes on its file system, "+move)
 	case room < littleRoom:
 		c.warning("ledger", what, "free blocks and inodes on its file system, "+move)
 	case kind == unix.TMPFS_MAGIC:

@@ -3,18 +3,18 @@ package main
 import (
 	"cmp"
 	"context"
-	"debug/buildinfo"
 	"fmt"
 	"os"
 	"os/exec"
-	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 )
 
 const (
@@ -23,18 +23,29 @@ const (
 	attachWait = 3 * time.Second
 )
 
+// checkShim checks each copy of the shim that containerd would start.
 func (c *checkup) checkShim(ctx context.Context, d daemonView) {
-	shim := d.findShim(version.ShimBinary)
-	if standIn := d.findShim(stockShim); shim == "" && isOurShim(standIn) {
-		shim = standIn
+	var shims []string
+	for _, handler := range d.handlers {
+		if isProgram(handler.Path) {
+			shims = append(shims, handler.Path)
+		}
 	}
-	if shim == "" {
-		c.fault("shim", fmt.Sprintf("%s is not on %s", version.ShimBinary, d.describePath()),
-			"install it there under that name, even if a runtime_path names it: containerd looks it up by name after a restart")
-		return
+	// After a reboot, containerd looks a container's runtime up by its type, whatever the handler's runtime_path.
+	if byName := findShim(d.Env.Get("PATH"), d.Executable); byName != "" {
+		shims = append(shims, byName)
+	} else if len(shims) == 0 || slices.ContainsFunc(d.handlers, discovery.Handler.HasOwnType) {
+		c.fault("shim", fmt.Sprintf("%s is not on %s", version.ShimBinary, d.describePath()), "install it there under that name")
 	}
+	slices.Sort(shims)
+	for _, shim := range slices.Compact(shims) {
+		c.checkShimAndKeeper(ctx, d, shim)
+	}
+}
+
+func (c *checkup) checkShimAndKeeper(ctx context.Context, d daemonView, shim string) {
 	const reinstall = "install the shim and its keeper again, from one build"
-	output, err := d.run(ctx, shim, "-version")
+	output, err := runProgram(ctx, d.Env, shim, "-version")
 	shimVersion := wordAfter(output, "Version:")
 	if err == nil && shimVersion == "" {
 		err = fmt.Errorf("%s does not state its version", shim)
@@ -51,7 +62,7 @@ func (c *checkup) checkShim(ctx context.Context, d daemonView) {
 		c.fault("keeper", fmt.Sprintf("%s is not beside %s", version.KeeperBinary, shim), "install it in "+filepath.Dir(shim))
 		return
 	}
-	output, err = d.run(ctx, keeper, "-version")
+	output, err = runProgram(ctx, d.Env, keeper, "-version")
 	switch keeperVersion := wordAfter(output, version.KeeperBinary); {
 	case err != nil:
 		c.fault("keeper", err, reinstall)
@@ -62,14 +73,7 @@ func (c *checkup) checkShim(ctx context.Context, d daemonView) {
 	}
 }
 
-func isOurShim(program string) bool {
-	info, err := buildinfo.ReadFile(program)
-	return err == nil && path.Base(info.Path) == version.ShimBinary
-}
-
 func (c *checkup) checkServers(ctx context.Context, socket string) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-	defer cancel()
 	servers, err := control.Statuses(ctx, socket)
 	unserved := newCensus(socket, servers).unservedKeepers()
 	// A keeper that has just started, or whose server has, is about to attach.
@@ -90,7 +94,7 @@ func (c *checkup) checkServers(ctx context.Context, socket string) {
 		c.ok("server", "not running; it starts with the first task")
 	}
 	for _, s := range servers {
-		running, runningErr := os.Stat(fmt.Sprintf("/proc/%d/exe", s.Server.Pid))
+		running, runningErr := os.Stat(proc.Path(s.Server.Pid, "exe"))
 		installed, installedErr := os.Stat(s.Server.Executable)
 		what := fmt.Sprintf("pid %d, version %s", s.Server.Pid, s.Server.Version)
 		if runningErr == nil && installedErr == nil && !os.SameFile(running, installed) {
@@ -106,11 +110,11 @@ func (c *checkup) checkRuntime(ctx context.Context, d daemonView, configured str
 	name := cmp.Or(configured, "runc")
 	program, problem := name, name+" is not a program"
 	if !strings.Contains(name, "/") {
-		program, problem = findProgram(name, filepath.SplitList(d.getenv("PATH"))...), name+" is not on "+d.describePath()
+		program, problem = findProgram(name, filepath.SplitList(d.Env.Get("PATH"))...), name+" is not on "+d.describePath()
 	}
 	if !isProgram(program) {
 		c.fault("runtime", problem, remedy)
-	} else if output, err := d.run(ctx, program, "--version"); err != nil {
+	} else if output, err := runProgram(ctx, d.Env, program, "--version"); err != nil {
 		c.fault("runtime", err, remedy)
 	} else {
 		first, _, _ := strings.Cut(output, "\n")
@@ -118,23 +122,31 @@ func (c *checkup) checkRuntime(ctx context.Context, d daemonView, configured str
 	}
 }
 
-// findShim looks where containerd does: on its PATH, then beside itself.
-func (d daemonView) findShim(name string) string {
-	return findProgram(name, append(filepath.SplitList(d.getenv("PATH")), filepath.Dir(d.executable))...)
+// findShim looks where a containerd with this PATH and executable does: on its PATH, then
+// beside itself. The shim may also stand in for the stock one.
+func findShim(searchPath, executable string) string {
+	dirs := append(filepath.SplitList(searchPath), filepath.Dir(executable))
+	if shim := findProgram(version.ShimBinary, dirs...); shim != "" {
+		return shim
+	}
+	if standIn := findProgram(stockShim, dirs...); discovery.IsShim(standIn) {
+		return standIn
+	}
+	return ""
 }
 
 func (d daemonView) describePath() string {
 	if d.borrowed {
-		return "this shell's PATH, " + d.getenv("PATH")
+		return "this shell's PATH, " + d.Env.Get("PATH")
 	}
-	return "containerd's PATH, " + d.getenv("PATH")
+	return "containerd's PATH, " + d.Env.Get("PATH")
 }
 
-func (d daemonView) run(ctx context.Context, program string, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+func runProgram(ctx context.Context, env []string, program string, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, discovery.AnswerTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Env, cmd.WaitDelay = d.env, time.Second
+	cmd.Env, cmd.WaitDelay = env, time.Second
 	output, err := cmd.CombinedOutput()
 	text := strings.TrimSpace(string(output))
 	if err != nil {

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandboxshim/sandboxshim/internal/daemon"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
 )
 
 // findings returns what a check prints, having seen that all but "ok" has a remedy.
@@ -39,7 +39,7 @@ func TestDoctorVersions(t *testing.T) {
 		assert.Regexp(t, want, findings(t, func(c *checkup) { c.checkKernel(release) }), release)
 	}
 	for release, want := range map[string]bool{"v1.6.39": true, "1.6.20~ds1": true, "v1.7.32-k3s1": false, "2.4.2+unknown": false, "devel": false} {
-		assert.Equal(t, want, olderThan(release, 1, 7), release)
+		assert.Equal(t, want, discovery.OlderThan(release, 1, 7), release)
 	}
 }
 
@@ -61,42 +61,51 @@ func TestDoctorConfiguration(t *testing.T) {
 	}
 	for want, config := range map[string]string{
 		"^ok.*no CRI handler":          "version = 3\nimports = ['config.toml']",
-		`^ok.*"sandbox" in .*config\.`: "version = 2\n" + handler(daemon.OldCRIPlugin),
+		`^ok.*"sandbox" in .*config\.`: "version = 2\n" + handler(discovery.OldCRIPlugin),
 		`^ok.*"sandbox" in .*extra\.`:  "version = 3\nimports = ['conf.d/*.toml']",
-		"^FAULT.*version 3 does not":   "version = 3\n" + handler(daemon.OldCRIPlugin),
-		"^FAULT.*/no/such/shim":        "version = 3\n" + handler(daemon.NewCRIPlugin) + "runtime_path = '/no/such/shim'",
-		"^warn.*options table":         "version = 3\n" + handler(daemon.NewCRIPlugin) + "options = {NoNewKeyring = true}",
-		"^FAULT.*unknown key":          "version = 3\n" + handler(daemon.NewCRIPlugin) + "options = {Socks = true}",
-		"^FAULT.*/no/such/cgroup":      "version = 3\n" + handler(daemon.NewCRIPlugin) + "options = {ShimCgroup = '/no/such/cgroup'}",
-		"^FAULT.*/no/such/options":     "version = 3\n" + handler(daemon.NewCRIPlugin) + "options = {ConfigPath = '/no/such/options'}",
-		"^FAULT.*sandboxer":            "version = 3\n" + handler(daemon.NewCRIPlugin) + "sandboxer = 'shim'",
-		"^FAULT.*Sandbox API":          "version = 2\n" + handler(daemon.OldCRIPlugin) + "sandbox_mode = 'shim'",
-		"^ok":                          "version = 3\n" + handler(daemon.NewCRIPlugin) + "sandboxer = 'podsandbox'",
+		"^FAULT.*version 3 does not":   "version = 3\n" + handler(discovery.OldCRIPlugin),
+		"^FAULT.*/no/such/shim":        "version = 3\n" + handler(discovery.NewCRIPlugin) + "runtime_path = '/no/such/shim'",
+		"^warn.*options table":         "version = 3\n" + handler(discovery.NewCRIPlugin) + "options = {NoNewKeyring = true}",
+		"^FAULT.*unknown key":          "version = 3\n" + handler(discovery.NewCRIPlugin) + "options = {Socks = true}",
+		"^FAULT.*/no/such/cgroup":      "version = 3\n" + handler(discovery.NewCRIPlugin) + "options = {ShimCgroup = '/no/such/cgroup'}",
+		"^FAULT.*/no/such/options":     "version = 3\n" + handler(discovery.NewCRIPlugin) + "options = {ConfigPath = '/no/such/options'}",
+		"^FAULT.*sandboxer":            "version = 3\n" + handler(discovery.NewCRIPlugin) + "sandboxer = 'shim'",
+		"^FAULT.*Sandbox API":          "version = 2\n" + handler(discovery.OldCRIPlugin) + "sandbox_mode = 'shim'",
+		"^ok":                          "version = 3\n" + handler(discovery.NewCRIPlugin) + "sandboxer = 'podsandbox'",
 		"^FAULT.*config.toml:2":        "version = 3\n[plugins",
 	} {
-		dir := tree(t, map[string]string{"config.toml": config, "conf.d/extra.toml": "version = 3\n" + handler(daemon.NewCRIPlugin)})
+		dir := tree(t, map[string]string{"config.toml": config, "conf.d/extra.toml": "version = 3\n" + handler(discovery.NewCRIPlugin)})
 		assert.Regexp(t, want, findings(t, func(c *checkup) {
-			c.checkConfiguration(daemonView{configPath: filepath.Join(dir, "config.toml"), version: "v2.4.2"})
+			c.checkConfiguration(daemonView{Process: discovery.Process{ConfigPath: filepath.Join(dir, "config.toml")}, version: "v2.4.2"})
 		}))
 	}
-	assert.Equal(t, "/a", daemon.ConfigPath([]string{"containerd", "-c", "/a"}, "/k3s/agent/containerd"))
-	assert.Equal(t, "/a", daemon.ConfigPath([]string{"containerd", "--config=/a"}, ""))
-	assert.Equal(t, "/etc/containerd/config.toml", daemon.ConfigPath([]string{"containerd", "--log-level", "debug"}, "/var/lib/containerd"))
-	assert.Equal(t, "/k3s/agent/etc/containerd/config.toml", daemon.ConfigPath([]string{"containerd ", ""}, "/k3s/agent/containerd"))
 }
 
-func TestDoctorWarnsOfContainerdsThatAskOnlyRuncForFeatures(t *testing.T) {
+func TestDoctorFaultsOurOwnTypeWhereContainerdAsksOnlyRuncForFeatures(t *testing.T) {
+	const handler = `[plugins."` + discovery.OldCRIPlugin + `".containerd.runtimes.sandbox]` + "\n"
+	shim := filepath.Join(tree(t, map[string]string{version.ShimBinary: ""}), version.ShimBinary)
 	dir := tree(t, map[string]string{
-		"handler.toml": `plugins."` + daemon.OldCRIPlugin + `".containerd.runtimes.sandbox.runtime_type = '` + version.RuntimeName + "'",
-		"plain.toml":   "",
+		"own.toml":  handler + "runtime_type = '" + version.RuntimeName + "'",
+		"path.toml": handler + "runtime_type = 'io.containerd.runc.v2'\nruntime_path = '" + shim + "'\noptions = {nonewkeyring = true, Socks = true}",
 	})
-	warns := func(file, release string) bool {
-		d := daemonView{configPath: filepath.Join(dir, file), version: release}
-		return strings.Contains(findings(t, func(c *checkup) { c.checkConfiguration(d) }), "no user namespaces")
+	check := func(file, release string) string {
+		d := daemonView{Process: discovery.Process{ConfigPath: filepath.Join(dir, file)}, version: release}
+		return findings(t, func(c *checkup) { c.checkConfiguration(d) })
 	}
-	for release, want := range map[string]bool{"v1.7.32": false, "v2.0.14": true, "2.2.1-k3s1": true, "v2.3.0": false, "devel": false} {
-		assert.Equal(t, want, warns("handler.toml", release), release)
-		assert.False(t, warns("plain.toml", release), release)
+	const good, bad = `^ok.*"sandbox"`, "^FAULT.*makes containerd panic"
+	for release, want := range map[string]string{
+		"v1.7.32": good, "v2.0.14": bad, "2.2.6-k3s1": bad, "v2.2.7": good, "2.2.10": good, "v2.3.0": bad, "2.3.3+unknown": bad, "v2.3.4": good, "v2.4.2": good, "devel": good,
+	} {
+		assert.Regexp(t, want, check("own.toml", release), release)
+		assert.Regexp(t, good, check("path.toml", release), release)
+	}
+}
+
+func TestDoctorKnowsAHandlerByEitherName(t *testing.T) {
+	for _, name := range []string{"io.containerd.sandbox.v2", "io.containerd.runc.sandbox.v2"} {
+		dir := tree(t, map[string]string{"config.toml": `plugins."` + discovery.OldCRIPlugin + `".containerd.runtimes.ours.runtime_type = '` + name + "'"})
+		d := daemonView{Process: discovery.Process{ConfigPath: filepath.Join(dir, "config.toml")}, version: "v2.4.2"}
+		assert.Contains(t, findings(t, func(c *checkup) { c.checkConfiguration(d) }), `CRI handler "ours"`, name)
 	}
 }
 
@@ -108,7 +117,7 @@ func TestDoctorPrograms(t *testing.T) {
 		"\nFAULT +keeper.*not beside":      {version.ShimBinary: shim},
 		"\nwarn +keeper.*unlike the shim":  {version.ShimBinary: shim, version.KeeperBinary: "#!/bin/sh\necho " + version.KeeperBinary + " 0.9"},
 	} {
-		d := daemonView{env: []string{"PATH=" + tree(t, files)}}
+		d := daemonView{Process: discovery.Process{Env: []string{"PATH=" + tree(t, files)}}}
 		assert.Regexp(t, want, findings(t, func(c *checkup) { c.checkShim(t.Context(), d) }))
 		assert.Regexp(t, "^FAULT.*crun is not on", findings(t, func(c *checkup) { c.checkRuntime(t.Context(), d, "crun") }))
 	}

@@ -4,18 +4,15 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerscan"
-	"github.com/sandboxshim/sandboxshim/ledger"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerscan"
 )
 
 // The namespaces in which the CRI plugin and dockerd keep their containers.
@@ -24,46 +21,66 @@ const (
 	dockerNamespace = "moby"
 )
 
-// A selection is what the command line of exits asks for.
+// usualNamespaces are searched, in this order, if nothing names a namespace.
+var usualNamespaces = []string{namespaces.Default, dockerNamespace, criNamespace}
+
+// cutScheme splits the form of ID that kubectl prints into the ID and the namespace that it implies.
+func cutScheme(reference string) (id, implied string) {
+	for scheme, namespace := range map[string]string{"containerd://": criNamespace, "docker://": dockerNamespace} {
+		if id, ok := strings.CutPrefix(reference, scheme); ok {
+			return id, namespace
+		}
+	}
+	return reference, ""
+}
+
+// namespacesToSearch takes the environment only as a default, which an implied namespace overrides.
+func namespacesToSearch(cmd *cli.Command, implied string) []string {
+	named := cmd.IsSet("namespace") && cmd.String("namespace") != ""
+	switch {
+	case implied != "" && (!named || cmd.String("namespace") == os.Getenv(namespaces.NamespaceEnvVar)):
+		return []string{implied}
+	case named:
+		return []string{cmd.String("namespace")}
+	default:
+		return usualNamespaces
+	}
+}
+
+// A selection is what the command line of exits asks for. It picks the same runs whatever form they are printed in.
 type selection struct {
-	query  ledger.Query
-	filter ledgerscan.Filter
+	// namespaces is nil for all.
+	namespaces []string
+	filter     ledgerscan.Filter
 	// reference is the argument, without a scheme.
-	reference string
-	// mayBeDocker says that nothing has chosen the namespace.
-	mayBeDocker           bool
-	podNamespace, podName string
-	failed, hidePause     bool
+	reference                        string
+	podNamespace, podName, container string
+	hidePause                        bool
 }
 
 func parseSelection(cmd *cli.Command, now time.Time) (s selection, err error) {
-	s.reference, s.failed = cmd.Args().First(), cmd.Bool("failed")
-	implied := ""
-	for scheme, namespace := range map[string]string{"containerd://": criNamespace, "docker://": dockerNamespace} {
-		if id, ok := strings.CutPrefix(cmd.Args().First(), scheme); ok {
-			s.reference, implied = id, namespace
-		}
-	}
-	if cmd.Args().Present() && s.reference == "" {
+	var implied string
+	if s.reference, implied = cutScheme(cmd.Args().First()); cmd.Args().Present() && s.reference == "" {
 		return s, errors.New("the ID is empty")
 	}
 	if cmd.IsSet("pod") {
-		parts := strings.Split(cmd.String("pod"), "/")
-		if s.podName, implied = parts[len(parts)-1], criNamespace; len(parts) == 2 {
-			s.podNamespace = parts[0]
+		switch parts := strings.Split(cmd.String("pod"), "/"); {
+		case len(parts) > 3 || parts[0] == "":
+			return s, fmt.Errorf("--pod %q: want NAME, NAMESPACE/, NAMESPACE/NAME or NAMESPACE/NAME/CONTAINER", cmd.String("pod"))
+		case len(parts) == 1:
+			s.podName = parts[0]
+		default:
+			s.podNamespace, s.podName, s.container = parts[0], parts[1], strings.Join(parts[2:], "")
 		}
-		if len(parts) > 2 || len(parts) == 1 && s.podName == "" || parts[0] == "" {
-			return s, fmt.Errorf("--pod %q: want NAME, NAMESPACE/NAME or NAMESPACE/", cmd.String("pod"))
-		}
+		implied = criNamespace
 	}
-	// The environment gives only a default, which a pod or a scheme overrides.
-	chosen := cmd.IsSet("namespace") && cmd.String("namespace") != os.Getenv(namespaces.NamespaceEnvVar)
-	switch {
-	case cmd.Bool("all-namespaces"):
-	case implied != "" && !chosen:
-		s.query.Namespace = implied
-	default:
-		s.query.Namespace, s.mayBeDocker = namespace(cmd), !chosen && namespace(cmd) == namespaces.Default
+	if !cmd.Bool("all-namespaces") {
+		s.namespaces = namespacesToSearch(cmd, implied)
+	}
+	for _, name := range s.namespaces {
+		if err := ledgerfile.ValidateNamespace(name); err != nil {
+			return s, err
+		}
 	}
 
 	for flag, bound := range map[string]*time.Time{"since": &s.filter.Since, "until": &s.filter.Until} {
@@ -73,6 +90,9 @@ func parseSelection(cmd *cli.Command, now time.Time) (s selection, err error) {
 			}
 		}
 	}
+	if _, isClock := parseClock(cmd.String("until"), now); isClock && s.filter.Until.Before(s.filter.Since) {
+		s.filter.Until = s.filter.Until.AddDate(0, 0, 1) // The range has not ended yet.
+	}
 	if !s.filter.Until.IsZero() && s.filter.Until.Before(s.filter.Since) {
 		return s, errors.New("--until is before --since")
 	}
@@ -80,55 +100,27 @@ func parseSelection(cmd *cli.Command, now time.Time) (s selection, err error) {
 		return s, errors.New("--tail must not be negative")
 	}
 
-	// A script that knows only the first flags must get the runs that it always got.
-	forPerson := isTerminal(cmd.Root().Writer) && !cmd.Bool("json")
-	s.query.StartFailures = forPerson || implied != "" ||
-		slices.ContainsFunc([]string{"all", "until", "tail", "follow", "summary", "quiet", "format", "no-trunc"}, cmd.IsSet)
-	s.hidePause = (forPerson || cmd.IsSet("pod") || cmd.Bool("summary")) && !cmd.Bool("all") && s.reference == ""
+	s.hidePause = !cmd.Bool("all") && s.reference == ""
+	s.filter.Failed, s.filter.Match = cmd.Bool("failed"), s.matchesPod
 	return s, nil
 }
 
-func (s *selection) matches(r *ledgerfile.Record) bool {
-	switch {
-	case s.query.ID != "" && r.ID != s.query.ID, s.query.Name != "" && r.Name != ledgerfile.ClipName(s.query.Name):
-		return false
-	case s.podNamespace != "" && r.PodNamespace != s.podNamespace, !strings.HasPrefix(r.PodName, s.podName):
-		return false
-	case r.Source == ledger.SourceStartFailed:
-		return s.query.StartFailures
-	case r.Source != ledger.SourceWait:
-		return true
-	case s.hidePause && r.Pause && !lostItsPod(r):
-		return false
-	default:
-		return !s.failed || *r.ExitCode != 0
-	}
+func (s *selection) hasNamespace(name string) bool {
+	return s.namespaces == nil || slices.Contains(s.namespaces, name)
 }
 
-// lostItsPod reports whether a pause container ended in a way that nobody asked for.
-func lostItsPod(r *ledgerfile.Record) bool {
-	return slices.Contains([]ledgerfile.Reason{ledgerfile.OutOfMemory, ledgerfile.KilledFromOutside, ledgerfile.StartFailed}, r.Reason())
+// tail returns the runs that --tail leaves of a sorted list.
+func tail[Run any](cmd *cli.Command, runs []Run) []Run {
+	if cmd.IsSet("tail") {
+		return runs[max(len(runs)-cmd.Int("tail"), 0):]
+	}
+	return runs
 }
 
-var leadingDays = regexp.MustCompile(`^(\d{1,5})d(\d.*)?$`)
-
-// parseTime takes a time ago, RFC 3339, or a local date with or without a time.
-func parseTime(text string, now time.Time) (time.Time, error) {
-	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", time.DateTime, "2006-01-02T15:04", "2006-01-02 15:04", time.DateOnly} {
-		if t, err := time.ParseInLocation(layout, text, time.Local); err == nil {
-			return t, nil
-		}
+func (s *selection) matchesPod(r *ledgerfile.Record) bool {
+	if s.hidePause && ledgerfile.IsRoutinePause(*r) {
+		return false
 	}
-	if parts := leadingDays.FindStringSubmatch(text); parts != nil {
-		// Go has no unit for days, but adds up repeated units.
-		days, _ := strconv.Atoi(parts[1])
-		text = fmt.Sprintf("%dh%s", 24*days, parts[2])
-	}
-	ago, err := time.ParseDuration(text)
-	if err != nil {
-		return time.Time{}, errors.New("want a duration such as 90m or 1d, or a time such as 2026-03-01T12:00:00Z")
-	} else if ago <= 0 {
-		return time.Time{}, errors.New("the duration must be positive")
-	}
-	return now.Add(-ago), nil
+	return (s.podNamespace == "" || r.PodNamespace == s.podNamespace) && strings.HasPrefix(r.PodName, s.podName) &&
+		(s.container == "" || r.ContainerName == s.container)
 }

@@ -9,7 +9,8 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/exitline"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
 )
 
 // workloadLine is promised to scripts: fields may be added, but never changed.
@@ -22,13 +23,15 @@ type workloadLine struct {
 	LastExitedAt *string `json:"last_exited_at"`
 	LastExitCode *uint32 `json:"last_exit_code"`
 	LastReason   string  `json:"last_reason"`
+	LastNode     string  `json:"last_node,omitempty"`
 	LastWhy      string  `json:"-"`
 
 	lastExit time.Time
+	lastRun  ledgerfile.Creation
 }
 
 func (l workloadLine) printable() any {
-	makePrintable(&l.Namespace, &l.Workload, &l.LastWhy)
+	makePrintable(&l.Namespace, &l.Workload, &l.LastNode, &l.LastWhy)
 	return l
 }
 
@@ -37,32 +40,30 @@ type summary struct {
 	out *bufio.Writer
 	// format is nil for a table.
 	format    func(io.Writer, any) error
-	style     tableStyle
+	style     *tableStyle
 	workloads map[ledgerfile.Workload]*workloadLine
 }
 
-// add expects the oldest runs first.
-func (s *summary) add(runs []ledgerfile.Record) error {
-	for i := range runs {
-		r := &runs[i]
-		line := s.workloads[r.Workload()]
-		if line == nil {
-			line = &workloadLine{Namespace: r.Namespace, Workload: cmp.Or(containerName(r.Identity), r.Name, r.ID)}
-			s.workloads[r.Workload()] = line
-		}
-		line.Runs++
-		line.OOMKills += r.OOMKills
-		if isFailure(r.Reason()) {
-			line.Failures++
-		}
-		line.lastExit, line.LastExitCode, line.LastReason, line.LastWhy = r.ExitedAt, r.ExitCode, r.Reason().String(), why(r)
+func (s *summary) add(run nodeRun) error {
+	r := run.Record
+	workload, reason, created := ledgerfile.WorkloadOf(*r), ledgerfile.ReasonOf(*r), ledgerfile.CreationOf(*r)
+	line := s.workloads[workload]
+	if line == nil {
+		who := r.Identity
+		who.PodName = workload.Owner
+		line = &workloadLine{Namespace: r.Namespace, Workload: cmp.Or(containerName(who), r.Name, r.ID)}
+		s.workloads[workload] = line
+	}
+	line.Runs++
+	line.OOMKills += r.OOMKills
+	if reason.IsFailure() {
+		line.Failures++
+	}
+	if line.Runs == 1 || created.Compare(line.lastRun) > 0 {
+		line.lastRun, line.lastExit, line.LastNode = created, r.ExitedAt, run.node
+		line.LastExitCode, line.LastReason, line.LastWhy = r.ExitCode, reason.String(), exitline.Why(*r)
 	}
 	return nil
-}
-
-// isFailure leaves out the runs that ended as a client asked them to.
-func isFailure(reason ledgerfile.Reason) bool {
-	return reason != ledgerfile.Completed && reason != ledgerfile.Stopped && reason != ledgerfile.Killed
 }
 
 func (s *summary) flush() error {
@@ -74,7 +75,7 @@ func (s *summary) flush() error {
 		return s.writeTable(worstFirst)
 	}
 	for _, line := range worstFirst {
-		line.LastExitedAt = timestamp(line.lastExit)
+		line.LastExitedAt = exitline.Timestamp(line.lastExit)
 		if err := s.format(s.out, *line); err != nil {
 			return err
 		}
@@ -83,12 +84,10 @@ func (s *summary) flush() error {
 }
 
 func (s *summary) writeTable(lines []*workloadLine) error {
-	g := s.style.newGrid(s.out, "WORKLOAD", "RUNS", "FAILURES", "OOM KILLS", "LAST EXIT", "CODE", "WHY")
+	t := s.style.newTable(s.out, s.style.cells("LAST NODE", "NAMESPACE", "WORKLOAD", "RUNS", "FAILURES", "OOM KILLS", "LAST EXIT", "CODE", "WHY")...)
 	for _, l := range lines {
-		if err := g.row(s.style.cells(l.Namespace, s.style.id(l.Workload), strconv.Itoa(l.Runs), strconv.Itoa(l.Failures),
-			strconv.FormatUint(l.OOMKills, 10), s.style.time(l.lastExit), exitCode(l.LastExitCode), l.LastWhy)); err != nil {
-			return err
-		}
+		t.textRow(s.style.cells(l.LastNode, l.Namespace, s.style.id(l.Workload), strconv.Itoa(l.Runs), strconv.Itoa(l.Failures),
+			strconv.FormatUint(l.OOMKills, 10), s.style.time(l.lastExit), exitCode(l.LastExitCode), s.style.why(l.LastWhy)))
 	}
-	return g.flush()
+	return t.flush()
 }

@@ -7,12 +7,13 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 
-	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/safetext"
 )
 
 // errReported fails a command that has already said why.
@@ -36,18 +37,18 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		Flags: []cli.Flag{
 			&cli.StringFlag{
 				Name: "address", Aliases: []string{"a"}, Usage: "containerd's `SOCKET`",
-				Value: defaults.DefaultAddress, Sources: cli.EnvVars("CONTAINERD_ADDRESS"), TakesFile: true,
+				Value: defaultAddress(), Sources: cli.EnvVars("CONTAINERD_ADDRESS"), TakesFile: true,
 			},
 			&cli.StringFlag{
 				Name: "namespace", Aliases: []string{"n"}, Usage: "containerd's `NAMESPACE`",
-				Value: namespaces.Default, Sources: cli.EnvVars(namespaces.NamespaceEnvVar),
+				Value: namespaces.Default, DefaultText: strings.Join(usualNamespaces, ", "), Sources: cli.EnvVars(namespaces.NamespaceEnvVar),
 			},
 			&cli.StringFlag{
 				Name: "root", Usage: "containerd's root `DIR`, where the ledger is found",
 				DefaultText: "ask containerd", TakesFile: true,
 			},
 		},
-		Commands: []*cli.Command{exitsCommand(), waitCommand(), statusCommand(), metricsCommand(), upgradeCommand(), recoverCommand(), doctorCommand(), proxyCommand(), versionCommand()},
+		Commands: []*cli.Command{exitsCommand(), waitCommand(), statusCommand(), metricsCommand(), upgradeCommand(), recoverCommand(), restoreHandlerCommand(), doctorCommand(), proxyCommand(), versionCommand()},
 		Action: func(_ context.Context, cmd *cli.Command) error {
 			if cmd.Args().Present() {
 				return fmt.Errorf("unknown command %q; see 'sandboxctl --help'", cmd.Args().First())
@@ -86,5 +87,5 @@ func atMostArguments(cmd *cli.Command, n int) error {
 func jsonFlag(usage string) cli.Flag { return &cli.BoolFlag{Name: "json", Usage: usage} }
 
 func warn(cmd *cli.Command, problem any) {
-	fmt.Fprintln(cmd.Root().ErrWriter, "sandboxctl:", printable(fmt.Sprint(problem)))
+	fmt.Fprintln(cmd.Root().ErrWriter, "sandboxctl:", safetext.Printable(fmt.Sprint(problem)))
 }

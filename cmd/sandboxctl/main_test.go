@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
-	"github.com/sandboxshim/sandboxshim/internal/ledgertest"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgertest"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -76,14 +76,14 @@ func TestExitsJSONFields(t *testing.T) {
 	assert.JSONEq(t, `{"namespace":"default","id":"job","name":"","run_id":"`+r.RunID+`","boot_id":"boot","pid":4242,
 		"exit_code":null,"signal":0,"oom_killed":false,"oom_kills":0,"created_at":"2026-03-01T11:59:58.000005000Z",
 		"started_at":null,"exited_at":"2026-03-01T12:00:00.000005000Z","cpu_time_ns":0,"peak_memory_bytes":0,
-		"source":"shim-lost","authoritative":false}`, o.exits("--json"))
+		"source":"shim-lost","authoritative":false,"reason":"shim_lost","failed":true,"why":"shim lost (not authoritative)"}`, o.exits("--json"))
 }
 
 func TestExitsFiltersAndOrder(t *testing.T) {
 	o := newOffline(t)
 	o.put("long", 0, time.Minute, func(r *ledger.Record) { r.CreatedAt = r.CreatedAt.Add(-99 * time.Hour) })
 	o.put("old", 1, 3*time.Hour)
-	o.put("other", 1, 2*time.Hour, func(r *ledger.Record) { r.Namespace = "k8s.io" })
+	o.put("other", 1, 2*time.Hour, func(r *ledger.Record) { r.Namespace = "tenant" })
 	o.put("running", 0, 0, func(r *ledger.Record) { *r = ledgertest.Unfinished(*r) })
 
 	assert.Equal(t, []string{"old", "long"}, o.ids())
@@ -93,8 +93,8 @@ func TestExitsFiltersAndOrder(t *testing.T) {
 	assert.Equal(t, []string{"old"}, o.ids("old"))
 	assert.Empty(t, o.ids("running"))
 	assert.Empty(t, o.ids("--failed", "long"))
-	assert.Regexp(t, `(?m)^k8s\.io +other `, o.exits("-A"))
-	t.Setenv("CONTAINERD_NAMESPACE", "k8s.io")
+	assert.Regexp(t, `(?m)^tenant +other `, o.exits("-A"))
+	t.Setenv("CONTAINERD_NAMESPACE", "tenant")
 	assert.Equal(t, []string{"other"}, o.ids())
 	assert.Equal(t, []string{"old", "long"}, o.ids("--namespace", "default"))
 }
@@ -133,7 +133,7 @@ func TestNameOrUniquePrefix(t *testing.T) {
 	assert.Equal(t, []string{"help"}, o.ids("help"))
 	for reference, want := range map[string]string{"web": first, "abc2": second} {
 		assert.Equal(t, []string{want}, o.ids(reference))
-		id, err := pickContainer(all, reference)
+		id, err := pickContainer(all, reference, true)
 		require.NoError(t, err)
 		assert.Equal(t, want, id)
 	}
@@ -141,8 +141,9 @@ func TestNameOrUniquePrefix(t *testing.T) {
 		code, _, stderr := o.run("--root", o.root, "exits", reference)
 		assert.Equal(t, 1, code)
 		assert.Contains(t, stderr, want)
-		_, err := pickContainer(all, reference)
-		require.ErrorContains(t, err, want)
+		id, err := pickContainer(all, reference, true)
+		assert.Empty(t, id)
+		assert.Equal(t, want == "ambiguous", err != nil)
 	}
 }
 
@@ -176,7 +177,7 @@ func TestBadUsageNamesTheCause(t *testing.T) {
 		"exist":                       `unknown command "exist"`,
 		"exits":                       "--root",
 		"exits a b":                   `unexpected argument "b"`,
-		"exits --since yesterday":     "yesterday",
+		"exits --since tomorrow":      "tomorrow",
 		"exits --since -1h":           "positive",
 		"exits --nope":                "nope",
 		"-n ../x exits --root /":      "invalid namespace",

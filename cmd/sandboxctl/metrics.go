@@ -13,6 +13,8 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/urfave/cli/v3"
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
 )
 
 // concurrentScrapes bounds the requests that can pile up behind a disk that hangs.
@@ -29,7 +31,7 @@ func metricsCommand() *cli.Command {
 			if err := atMostArguments(cmd, 0); err != nil {
 				return err
 			}
-			node, registry := newCollector(ctx, cmd), prometheus.NewRegistry()
+			node, registry := &collector{ctx: ctx, cmd: cmd}, prometheus.NewRegistry()
 			registry.MustRegister(node)
 			if cmd.IsSet("listen") {
 				return serveMetrics(ctx, cmd, registry)
@@ -64,7 +66,7 @@ func serveMetrics(ctx context.Context, cmd *cli.Command, registry prometheus.Gat
 	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: concurrentScrapes}))
-	server := &http.Server{Handler: mux, ReadHeaderTimeout: answerTimeout, IdleTimeout: 12 * answerTimeout}
+	server := &http.Server{Handler: mux, ReadHeaderTimeout: discovery.AnswerTimeout, IdleTimeout: 12 * discovery.AnswerTimeout}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	warn(cmd, fmt.Sprintf("serving http://%s/metrics", listener.Addr()))
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {

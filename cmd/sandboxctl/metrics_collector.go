@@ -11,11 +11,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/crashlog"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerscan"
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
-	"github.com/sandboxshim/sandboxshim/ledger"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerscan"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/safetext"
+	"github.com/sandboxshim/sandboxshim/internal/server/crashlog"
 )
 
 type metric struct {
@@ -34,6 +35,7 @@ func gauge(name, help string, labels ...string) metric {
 // docs/metrics.md describes these. Their names and labels are promised to dashboards.
 var (
 	exitsTotal       = counter("exits_total", "Runs that have ended, by reason.", "reason")
+	failuresTotal    = counter("failures_total", "Runs that have failed, by reason.", "reason")
 	outageExitsTotal = counter("exits_during_outage_total", "Runs that ended while containerd was down.")
 	lostKeepersTotal = counter("lost_keepers_total", "Keepers that died under a running container.")
 	restartsTotal    = counter("server_restarts_total", "Servers that replaced another, after a crash or in an upgrade.")
@@ -48,7 +50,9 @@ var (
 
 	ledgerRuns   = gauge("ledger_runs", "Records in the ledger.")
 	ledgerBytes  = gauge("ledger_bytes", "Disk space that the ledger's records take.")
-	ledgerFaults = gauge("ledger_faults", "Records that are unreadable or set aside, and exits that are not yet written.", "kind")
+	ledgerFaults = gauge("ledger_faults", "Records that are unreadable or set aside, and runs or exits that are not yet written.", "kind")
+
+	handlerMissing = gauge("handler_missing", "Whether CRI runs without the handler that the installer added or that pods name.")
 
 	sourceUp = gauge("source_up", "Whether this scrape could read the source.", "source")
 )
@@ -59,15 +63,12 @@ type collector struct {
 	cmd *cli.Command
 
 	mu sync.Mutex
-	// scanner is nil until containerd's root is known. It then serves through outages.
-	scanner *ledgerscan.Scanner
-	dir     ledgerfile.Dir
+	// reader is nil until containerd's root is known. It then serves through outages.
+	reader *ledgerscan.Reader
+	dir    ledgerfile.Dir
+	root   string
 	// problem is that of the last scrape. It is printed only when it changes.
 	problem string
-}
-
-func newCollector(ctx context.Context, cmd *cli.Command) *collector {
-	return &collector{ctx: ctx, cmd: cmd}
 }
 
 // Describe describes nothing, since which metrics there are depends on what can be read.
@@ -82,7 +83,7 @@ func (s scrape) set(m metric, value float64, labels ...string) {
 
 func (s scrape) setEach(m metric, values map[string]int) {
 	for label, value := range values {
-		s.set(m, float64(value), printable(label))
+		s.set(m, float64(value), safetext.Printable(label))
 	}
 }
 
@@ -92,8 +93,9 @@ func (c *collector) Collect(samples chan<- prometheus.Metric) {
 	defer c.mu.Unlock()
 	var serverErr error
 	var asking sync.WaitGroup
-	asking.Go(func() { serverErr = c.collectServers(samples) })
+	asking.Go(func() { serverErr = errors.Join(c.collectServers(samples), c.collectRefusals(samples)) })
 	ledgerErr := c.collectLedger(samples)
+	c.collectHandler(samples)
 	asking.Wait()
 
 	up := map[string]int{"server": 1, "ledger": 1}
@@ -133,6 +135,7 @@ func (c *collector) collectServers(s scrape) error {
 	unrecorded := 0
 	for _, status := range statuses {
 		servers[status.Server.Version]++
+		unrecorded += status.UnwrittenRuns
 		if !status.OldestEvent.IsZero() {
 			waited = max(waited, time.Since(status.OldestEvent))
 		}
@@ -160,7 +163,7 @@ func (c *collector) collectLedger(s scrape) error {
 	if err := c.findLedger(); err != nil {
 		return err
 	}
-	size, totals, err := c.scanner.Measure()
+	size, totals, err := c.reader.Measure()
 	if err != nil {
 		return err
 	}
@@ -171,7 +174,12 @@ func (c *collector) collectLedger(s scrape) error {
 		setAside, err = setAside+len(names), errors.Join(err, listErr)
 	}
 	for reason := ledgerfile.Completed; reason < ledgerfile.ReasonCount; reason++ {
-		s.set(exitsTotal, float64(totals.ByReason[reason]), reason.String())
+		if reason != ledgerfile.Restarted { // Those runs have been counted as stopped or killed.
+			s.set(exitsTotal, float64(totals.ByReason[reason]), reason.String())
+		}
+		if reason.IsFailure() {
+			s.set(failuresTotal, float64(totals.ByReason[reason]), reason.String())
+		}
 	}
 	s.set(outageExitsTotal, float64(totals.DuringOutage))
 	s.set(lostKeepersTotal, float64(totals.LostKeepers))
@@ -181,10 +189,28 @@ func (c *collector) collectLedger(s scrape) error {
 	return err
 }
 
+// collectHandler gives up well within a scrape's time, since the other metrics matter most while containerd hangs.
+func (c *collector) collectHandler(s scrape) {
+	ctx, cancel := context.WithTimeout(c.ctx, discovery.AnswerTimeout/5)
+	defer cancel()
+	installed, _ := discovery.ReadInstallation(c.root) // The pods tell without it.
+	var lost string
+	running, err := discovery.Connect(ctx, address(c.cmd))
+	if err == nil {
+		defer running.Close()
+		lost, err = running.LostHandler(ctx, installed)
+	}
+	if lost != "" {
+		s.set(handlerMissing, 1)
+	} else if err == nil || installed == nil { // A containerd without CRI needs no handler.
+		s.set(handlerMissing, 0)
+	}
+}
+
 // findLedger does not guess the root while containerd is down, as other commands
 // do. The counters of the wrong ledger would be taken for a reset.
 func (c *collector) findLedger() (err error) {
-	if c.scanner != nil {
+	if c.reader != nil {
 		return nil
 	}
 	root := c.cmd.String("root")
@@ -195,12 +221,10 @@ func (c *collector) findLedger() (err error) {
 			return fmt.Errorf("%w; give its root directory with --root", err)
 		}
 	}
-	if _, err := ledger.OpenRoot(root); err != nil {
+	c.root = root
+	if c.dir, err = ledgerfile.Under(root); err != nil {
 		return err
 	}
-	scanner, err := ledgerscan.New(ledgerfile.DefaultDir(root), "", func(string, error) {})
-	if err == nil {
-		c.dir, c.scanner = ledgerfile.DefaultDir(root), scanner
-	}
+	c.reader, err = ledgerscan.New(c.dir, ledgerscan.Query{}, func(ledgerfile.Key, string, error) {})
 	return err
 }

@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
-	"github.com/sandboxshim/sandboxshim/internal/ledgertest"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerstore"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgertest"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 

@@ -12,14 +12,15 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/proxy"
+	"github.com/sandboxshim/sandboxshim/cmd/sandboxctl/internal/proxy"
 )
 
 func proxyCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "proxy",
 		Usage: "serve containerd's API on a second socket, where waits outlast its restarts",
-		Description: "Give the socket to ctr, nerdctl or any other client as containerd's address.\n" +
+		Description: "Give the socket to ctr or another client as containerd's address, but not to\n" +
+			"nerdctl, which would keep separate volumes, logs and names for it.\n" +
 			"It admits the users whom containerd's socket admits.",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "listen", Usage: "serve on `SOCKET`", DefaultText: "the one that systemd passes", TakesFile: true},

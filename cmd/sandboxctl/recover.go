@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,13 +9,15 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
-	"github.com/containerd/containerd/v2/defaults"
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/daemon"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/node/daemon"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
+	"github.com/sandboxshim/sandboxshim/internal/safetext"
 )
 
 const (
@@ -33,7 +34,8 @@ func recoverCommand() *cli.Command {
 		Description: "Run it before each start of containerd. It puts a stopped task back for every task that still existed.\n" +
 			"Without --address and --root it takes them from containerd's configuration.",
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "config", Usage: "containerd's configuration `FILE`", Value: daemon.ConfigPath(nil, ""), TakesFile: true},
+			&cli.StringFlag{Name: "config", Usage: "containerd's configuration `FILE`", Value: discovery.DefaultConfig, TakesFile: true},
+			&cli.BoolFlag{Name: "docker", Usage: "recover the containerd that dockerd starts itself; --config is then its daemon.json"},
 			&cli.DurationFlag{Name: "timeout", Usage: "give up after `DURATION`", Value: recoverTimeout},
 		},
 		Action: runRecover,
@@ -48,33 +50,54 @@ func runRecover(ctx context.Context, cmd *cli.Command) error {
 	if limit <= 0 {
 		return errors.New("--timeout must be more than zero")
 	}
-	at, err := placesToRecover(cmd)
-	if err != nil {
+	at, err := targetOf(cmd).places()
+	if errors.Is(err, errNotDockersOwn) {
+		fmt.Fprintln(cmd.Root().Writer, "nothing was done:", safetext.Printable(err.Error()))
+		return nil
+	} else if err != nil {
 		return err
 	}
-	if _, err := daemon.Probe(ctx, at.address); err == nil {
+	if _, err := daemon.Probe(ctx, at.Address); err == nil {
 		// systemd runs this whenever something asks for containerd, so it is no failure.
-		fmt.Fprintf(cmd.Root().Writer, "nothing was done: containerd is already running at %s, and recover must come before it\n", printable(at.address))
+		fmt.Fprintf(cmd.Root().Writer, "nothing was done: containerd is already running at %s, and recover must come before it\n", safetext.Printable(at.Address))
 		return nil
 	}
+	// Neither daemon changes the mode of a directory that it finds.
+	mode := os.FileMode(0o711)
+	if cmd.Bool("docker") {
+		mode = 0o700
+	}
+	if err := os.MkdirAll(filepath.Dir(at.Address), mode); err != nil {
+		return fmt.Errorf("make the directory of containerd's socket: %w", err)
+	}
+	tooLate, failure := recoverWithShim(cmd, at, limit)
+	if tooLate {
+		return failure
+	}
+	if err := leaveRecoverNote(at, failure); err != nil {
+		warn(cmd, fmt.Errorf("doctor will not know of this run: %w", err))
+	}
+	return failure
+}
+
+// recoverWithShim reports tooLate if containerd has started, although it does not listen yet.
+func recoverWithShim(cmd *cli.Command, at discovery.Places, limit time.Duration) (tooLate bool, err error) {
 	self, _ := os.Executable()
 	// The search is containerd's, so that the server is the one that containerd would start.
-	lookup := daemonView{env: os.Environ(), executable: self}
-	shim := lookup.findShim(version.ShimBinary)
-	if standIn := lookup.findShim(stockShim); shim == "" && isOurShim(standIn) {
-		shim = standIn
-	}
+	shim := findShim(os.Getenv("PATH"), self)
 	if shim == "" {
-		return fmt.Errorf("%s is neither on PATH nor beside %s: install it", version.ShimBinary, self)
+		return false, fmt.Errorf("%s is neither on PATH nor beside %s: install it", version.ShimBinary, self)
 	}
 
 	// The shim does the work, and gets pipes rather than our own output. If it gets
 	// stuck in the kernel, nobody who waits for this command waits for that.
-	work := exec.Command(shim, "-address", at.address, "-ttrpc-address", at.ttrpcAddress, "-root", at.root, "-timeout", limit.String(), "recover")
+	work := exec.Command(shim, "-address", at.Address, "-ttrpc-address", at.TTRPCAddress, "-root", at.Root, "-timeout", limit.String(), "recover")
 	var stdout, stderr transcript
 	work.Dir, work.Stdout, work.Stderr = "/", &stdout, &stderr
+	// Whatever ends this command ends the work too. Until it has ended, containerd waits.
+	work.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
 	if err := work.Start(); err != nil {
-		return err
+		return false, err
 	}
 	ended := make(chan error, 1)
 	go func() { ended <- work.Wait() }()
@@ -86,21 +109,23 @@ func runRecover(ctx context.Context, cmd *cli.Command) error {
 		stuck = true
 	}
 	for _, line := range stdout.lines() {
-		fmt.Fprintln(cmd.Root().Writer, printable(line))
+		fmt.Fprintln(cmd.Root().Writer, safetext.Printable(line))
+		tooLate = tooLate || strings.HasPrefix(line, "nothing was done:")
 	}
 	problems := stderr.lines()
-	for _, line := range problems {
-		warn(cmd, strings.TrimPrefix(line, version.RuntimeName+": "))
-	}
-	switch {
+	switch last := len(problems) - 1; {
 	case stuck:
-		return fmt.Errorf("gave up after %v, and process %d is stuck: check the disk of %s", limit, work.Process.Pid, at.root)
-	case err != nil && len(problems) > 0:
-		return errReported
+		err = fmt.Errorf("gave up after %v, and process %d is stuck: check the disk of %s", limit, work.Process.Pid, at.Root)
+	case err != nil && last >= 0:
+		// The shim's last line says why it failed.
+		problems, err = problems[:last], errors.New(strings.TrimPrefix(problems[last], version.RuntimeName+": "))
 	case err != nil:
-		return fmt.Errorf("%s: %w", shim, err)
+		err = fmt.Errorf("%s: %w", shim, err)
 	}
-	return nil
+	for _, line := range problems {
+		warn(cmd, line)
+	}
+	return tooLate, err
 }
 
 // A transcript collects a program's output, and may be read while that runs.
@@ -119,49 +144,4 @@ func (t *transcript) lines() []string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return strings.FieldsFunc(t.text.String(), func(r rune) bool { return r == '\n' })
-}
-
-// places are where a containerd listens and keeps its files.
-type places struct{ address, ttrpcAddress, root string }
-
-func placesToRecover(cmd *cli.Command) (at places, err error) {
-	config, root := cmd.String("config"), cmd.String("root")
-	given := cmd.IsSet("address") && cmd.String("address") != ""
-	if cmd.IsSet("config") && !exists(config) {
-		return at, fmt.Errorf("--config: there is no %s", config)
-	}
-	if !given || root == "" || cmd.IsSet("config") {
-		if at, err = configuredPlaces(config); err != nil {
-			return at, fmt.Errorf("read containerd's configuration: %w", err)
-		}
-	}
-	if given && address(cmd) != at.address {
-		if root == "" && !cmd.IsSet("config") {
-			// The default configuration's root would be another daemon's.
-			return at, fmt.Errorf("%s is not the address in %s; give that containerd's --root or --config", address(cmd), config)
-		}
-		at.address, at.ttrpcAddress = address(cmd), address(cmd)+".ttrpc"
-	}
-	if root != "" {
-		if at.root, err = filepath.Abs(root); err != nil {
-			return at, err
-		}
-	}
-	if !filepath.IsAbs(at.address) || !filepath.IsAbs(at.ttrpcAddress) || !filepath.IsAbs(at.root) {
-		return at, fmt.Errorf("%s has a relative path; give --address and --root", config)
-	}
-	return at, nil
-}
-
-// configuredPlaces reads containerd's configuration, in which later files override earlier ones.
-func configuredPlaces(path string) (places, error) {
-	at := places{address: defaults.DefaultAddress, root: defaults.DefaultRootDir}
-	err := eachDaemonConfig(path, func(_ string, c daemonConfig) {
-		at.root = cmp.Or(c.Root, at.root)
-		at.address = cmp.Or(c.Plugins["io.containerd.server.v1.grpc"].Address, c.GRPC.Address, at.address)
-		at.ttrpcAddress = cmp.Or(c.Plugins["io.containerd.server.v1.ttrpc"].Address, c.TTRPC.Address, at.ttrpcAddress)
-	})
-	at.address = strings.TrimPrefix(at.address, "unix://")
-	at.ttrpcAddress = strings.TrimPrefix(cmp.Or(at.ttrpcAddress, at.address+".ttrpc"), "unix://")
-	return at, err
 }

@@ -13,13 +13,12 @@ import (
 	"github.com/docker/go-units"
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/safetext"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
-
-// handoverTimeout leaves a server time to try the new binary, and its keepers time to attach.
-const handoverTimeout = 2 * time.Minute
 
 func statusCommand() *cli.Command {
 	return &cli.Command{
@@ -59,6 +58,9 @@ func showStatus(ctx context.Context, cmd *cli.Command) error {
 	if err := atMostArguments(cmd, 0); err != nil {
 		return err
 	}
+	if err := lookBehindProxy(ctx, cmd); err != nil {
+		warn(cmd, err)
+	}
 	// One server that hangs does not hide another.
 	servers, unanswered := askServers(ctx, cmd)
 	census := newCensus(address(cmd), servers)
@@ -82,13 +84,13 @@ func showStatus(ctx context.Context, cmd *cli.Command) error {
 		warn(cmd, fmt.Sprintf("no server describes %s; %s; run 'sandboxctl doctor'", counted(len(unserved), "keeper"), source))
 	}
 	if cmd.Bool("json") {
-		return errors.Join(writeJSON(cmd.Root().Writer, status), unanswered)
+		return errors.Join(safetext.WriteJSON(cmd.Root().Writer, status), unanswered)
 	}
 	return errors.Join(status.write(cmd.Root().Writer), unanswered)
 }
 
 func askServers(ctx context.Context, cmd *cli.Command) ([]control.Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	ctx, cancel := context.WithTimeout(ctx, discovery.AnswerTimeout)
 	defer cancel()
 	return control.Statuses(ctx, address(cmd))
 }
@@ -172,7 +174,7 @@ func (s *nodeStatus) write(w io.Writer) error {
 	return t.flush()
 }
 
-func (k keeperStatus) writeRows(t table, named bool) {
+func (k keeperStatus) writeRows(t *table, named bool) {
 	// A keeper that no server describes has a dash for what only a server knows.
 	served := func(cell any) any {
 		if k.Problem != "" {
@@ -225,8 +227,9 @@ func upgrade(ctx context.Context, cmd *cli.Command) error {
 	if err := atMostArguments(cmd, 0); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, handoverTimeout)
-	defer cancel()
+	if err := lookBehindProxy(ctx, cmd); err != nil {
+		return err
+	}
 	handovers, err := control.Upgrade(ctx, address(cmd))
 	t := newTable(cmd.Root().Writer)
 	if len(handovers) == 0 && err == nil {

@@ -7,7 +7,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/safetext"
 )
 
 func versionCommand() *cli.Command {
@@ -33,7 +34,7 @@ func showVersion(_ context.Context, cmd *cli.Command) error {
 	}
 	b := build{version.Version, version.Revision, goruntime.Version()}
 	if cmd.Bool("json") {
-		return writeJSON(cmd.Root().Writer, b)
+		return safetext.WriteJSON(cmd.Root().Writer, b)
 	}
 	t := newTable(cmd.Root().Writer)
 	t.row("Version:", b.Version)

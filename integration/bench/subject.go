@@ -10,7 +10,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/cio"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // A subject is one shim under its own containerd.

@@ -18,7 +18,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerstore"
 	"github.com/sandboxshim/sandboxshim/ledger"
 )
 
@@ -33,6 +33,8 @@ var (
 // maxFailures ends a run early. Each failure can leave a container behind, or take minutes.
 const maxFailures = 10
 
+// Concurrent lifecycles and execs with known codes run while containerd and the server are killed at random. What the
+// clients were told is checked against a model.
 func TestChaos(t *testing.T) {
 	require.Positive(t, min(*lifecycles, *workers), "-chaos.lifecycles and -chaos.workers")
 	for *seed == 0 {

@@ -39,18 +39,14 @@ func (p period) assertHolds(t testing.TB, moment time.Time) {
 }
 
 // endDuringOutage stops containerd, lets the workloads pass "await go", and
-// waits for them to end. It leaves containerd down.
+// waits until they are reaped, since that is when the time is taken. It leaves containerd down.
 func endDuringOutage(f *harness.Fixture, signal syscall.Signal, pids ...int) period {
 	f.T.Helper()
 	f.Down(signal)
 	from := time.Now()
 	f.Must(f.Trigger("go"))
 	for _, pid := range pids {
-		// Until it is reaped, since that is when the time is taken.
-		f.Eventually("the workload ends", func() bool {
-			_, exists := f.Process(pid)
-			return !exists
-		})
+		f.Must(f.AwaitExit(f.Ctx, uint32(pid)))
 	}
 	return period{from, time.Now()}
 }

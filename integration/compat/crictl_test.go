@@ -33,8 +33,9 @@ func newCRINode(t *testing.T, daemon string) criNode {
 	return startCRINode(t, daemon, fmt.Sprintf(`version = 2
 [plugins."io.containerd.grpc.v1.cri".containerd]
 default_runtime_name = "undertest"
-runtimes.undertest.runtime_type = %q
-`, harness.Runtime()))
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.undertest]
+%s
+`, harness.Options{}.Handler()))
 }
 
 func startCRINode(t *testing.T, daemon, config string) criNode {

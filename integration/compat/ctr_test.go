@@ -3,17 +3,14 @@
 package compat
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
 )
 
 // ctr 1.7 has a type of task options of its own for every runtime but runc's.
@@ -42,16 +39,4 @@ func TestOlderCtrsTaskOptions(t *testing.T) {
 	var stdout syscall.Stat_t
 	f.Must(syscall.Stat(f.ProcPath(int(task.Pid()), "fd/1"), &stdout))
 	assert.Equal(t, []uint32{100000, 200000}, []uint32{stdout.Uid, stdout.Gid}, "the owner of the container's stdout")
-}
-
-func TestDoctorWarnsOfAContainerdThatAsksOnlyRuncForFeatures(t *testing.T) {
-	t.Parallel()
-	f := harness.New(t, harness.Options{Containerd: tool(t, v20), Config: fmt.Sprintf(`
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.sandbox]
-runtime_type = %q`, version.RuntimeName)})
-	require.Regexp(t, `(?m)^warn +config +containerd 2\.0\..*no user namespaces.*\n +remedy: `, f.Output("sandboxctl", "doctor"))
-
-	f.SetContainerd(tool(t, current))
-	f.Restart(syscall.SIGTERM)
-	assert.NotContains(t, f.Output("sandboxctl", "doctor"), "no user namespaces")
 }

@@ -54,6 +54,7 @@ func initExits(told []harness.Event) []harness.Event {
 	return slices.DeleteFunc(slices.Clone(told), func(e harness.Event) bool { return e.Topic != "/tasks/exit" || e.ExecID != "" })
 }
 
+// The exit event is repeated until dockerd deletes the process, so Docker gets the real code, time and OOMKilled.
 func TestDockerHearsOfExitsHoweverLateItSubscribes(t *testing.T) {
 	withEachDocker(t, func(t *testing.T, f *harness.Fixture, dockerd string) {
 		d := harness.NewDocker(f, dockerd, nil)
@@ -83,16 +84,13 @@ func TestDockerHearsOfExitsHoweverLateItSubscribes(t *testing.T) {
 		returned := time.Now()
 		f.Must(f.Signal(afterPid, syscall.SIGKILL))
 		ended := []string{during, after, job, hog}
-		awaitCopies := func(copies int) {
-			for _, id := range ended {
-				f.Eventually("the exit is announced", func() bool { return len(initExits(f.Events.Of(id))) >= copies })
-			}
+		for _, id := range ended {
+			f.AwaitEvent("/tasks/exit", id, "")
 		}
-		awaitCopies(1)
 		assert.GreaterOrEqual(t, undeliveredEvents(f), 4, "status counts the exits that Docker has not collected")
-		// The next server begins anew, and dockerd misses that too.
+		// Only the next server can tell dockerd now. It waits until that answers, since it may have heard.
 		f.Must(f.KillServer(f.Ctx))
-		awaitCopies(2)
+		f.Eventually("the next server has the exits", func() bool { return undeliveredEvents(f) >= len(ended) })
 		f.Must(f.Signal(dockerdPid(d), syscall.SIGCONT))
 
 		// Docker 29 may back off for longer than a test's patience.
@@ -129,6 +127,7 @@ func beside(f *harness.Fixture, loops int, work func()) {
 	work()
 }
 
+// A starting dockerd finds the exit by itself, and would restart the container twice if it got the event too.
 func TestDockerRestartsEachContainerOnceAfterBothDaemonsWereDown(t *testing.T) {
 	withEachDocker(t, func(t *testing.T, f *harness.Fixture, dockerd string) {
 		d := harness.NewDocker(f, dockerd, nil)
@@ -181,6 +180,7 @@ func TestDockerRestartsEachContainerOnceAfterBothDaemonsWereDown(t *testing.T) {
 	})
 }
 
+// Without live-restore a starting dockerd stops the containers that still run, so it needs their exit events at once.
 func TestDockerWithoutLiveRestoreHearsOfTheExitsThatItCauses(t *testing.T) {
 	withEachDocker(t, func(t *testing.T, f *harness.Fixture, dockerd string) {
 		d := harness.NewDocker(f, dockerd, map[string]any{"live-restore": false})
@@ -221,9 +221,9 @@ func TestDockerRestartsOnceAfterKeepersWereKilled(t *testing.T) {
 			f.Must(f.AwaitEnd(f.Ctx, keeper))
 		}
 		f.Eventually("the server has cleaned up", func() bool { return undeliveredEvents(f) >= 2 })
-		require.Equal(t, 1, f.Recover())
+		require.Equal(t, 2, f.Recover())
 		f.Up()
-		f.Eventually("only the recovered exit is left", func() bool { return undeliveredEvents(f) <= 1 })
+		f.Eventually("only the recovered exits are left", func() bool { return undeliveredEvents(f) <= 2 })
 
 		d.StartDockerd()
 		for _, name := range names {

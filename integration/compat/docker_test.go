@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -15,7 +14,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
 )
 
 // withEachDocker runs a test under both versions of dockerd, each in a node of its own.
@@ -69,17 +67,19 @@ func TestDockerRemappedUserCanOpenItsOutput(t *testing.T) {
 		assert.Equal(t, "a\nx\nb", d.Docker(d.RunArgs("user", "--rm --user 1000", steps)...))
 		d.Docker(d.RunArgs("service", "-d", "pause")...)
 		assert.Equal(t, "a\nx\nb", d.Docker(strings.Fields("exec service /workload "+steps)...))
+
+		dir := withSubmount(f, filepath.Join(f.Dir, "volume"))
+		mounts := d.Docker(d.RunArgs("reader", "--rm -v "+dir+":/v/ro:ro "+writableForm(dir), showMounts)...)
+		assert.Equal(t, []string{"writable/sub"}, parseMounts(t, mounts).writable())
 	})
 }
 
-// TestDockerInstalledAsDocumented holds both installs of the Docker page to what it says of them.
+// TestDockerInstalledAsDocumented holds both ways of giving options to what the Docker page says of them.
 func TestDockerInstalledAsDocumented(t *testing.T) {
 	t.Parallel()
-	page, err := os.ReadFile("../../docs/docker.md")
-	require.NoError(t, err)
-	blocks := regexp.MustCompile("(?s)```json\n(.*?)```").FindAllSubmatch(page, -1)
-	require.Len(t, blocks, 2, "each example needs a test")
-	underStockName, underOwnName := blocks[0][1], blocks[1][1]
+	blocks := examplesOf(t, "docker.md", "json")
+	require.Len(t, blocks, 3, "each example needs a test")
+	underOwnName, underStockName := []byte(blocks[1]), []byte(blocks[2])
 
 	// run starts Docker with an example, and reports whether a submount of a read-only volume can be written.
 	run := func(f *harness.Fixture, dockerd string, example []byte) (d *harness.Docker, id string, writable bool) {
@@ -94,11 +94,12 @@ func TestDockerInstalledAsDocumented(t *testing.T) {
 		}
 		id = d.Docker(d.RunArgs("service", "-d", "pause")...)
 		f.Record(id) // it has our shim
+		assert.Regexp(f.T, dockerGetsOurShim, f.Output("sandboxctl", "doctor"))
 		return d, id, err == nil
 	}
 	t.Run("under the stock shim's name", func(t *testing.T) {
 		withEachDocker(t, func(t *testing.T, f *harness.Fixture, dockerd string) {
-			f.Must(os.Symlink(filepath.Join(harness.ShimDir(), version.ShimBinary), filepath.Join(f.BinDir(), "containerd-shim-runc-v2")))
+			linkAsStockShim(f)
 			d, _, writable := run(f, dockerd, underStockName)
 			assert.False(t, writable)
 			id := d.Docker(d.RunArgs("other", "-d --runtime other-root", "pause")...)
@@ -113,7 +114,7 @@ func TestDockerInstalledAsDocumented(t *testing.T) {
 			options := filepath.Join(f.Dir, "options.toml")
 			f.Must(os.WriteFile(options, []byte("root = '/run/other-root'"), 0o644))
 			_, id, writable := run(f, dockerd, []byte(strings.ReplaceAll(string(underOwnName), documentedPath, options)))
-			assert.True(t, writable, "Docker has lifted a limit that the page tells of")
+			assert.False(t, writable)
 			assert.DirExists(t, f.HostPath("/run/other-root/moby/"+id))
 		})
 	})

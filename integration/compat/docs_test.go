@@ -3,7 +3,6 @@
 package compat
 
 import (
-	"os"
 	"regexp"
 	"strings"
 	"syscall"
@@ -13,19 +12,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // examples returns the code blocks of one language in the Kubernetes page.
 func examples(t *testing.T, language string) []string {
 	t.Helper()
-	page, err := os.ReadFile("../../docs/kubernetes.md")
-	require.NoError(t, err)
-	var blocks []string
-	for _, match := range regexp.MustCompile("(?s)```"+language+"\n(.*?)```").FindAllStringSubmatch(string(page), -1) {
-		blocks = append(blocks, match[1])
-	}
-	return blocks
+	return examplesOf(t, "kubernetes.md", language)
 }
 
 type documentedSetUp struct{ version3, version2, asDefault, handler string }
@@ -35,21 +28,26 @@ func documented(t *testing.T) documentedSetUp {
 	configs, classes := examples(t, "toml"), examples(t, "yaml")
 	require.Len(t, configs, 3, "each example needs a test")
 	require.Len(t, classes, 1)
+	for i := range configs {
+		// The tests' nodes have the shim elsewhere, and no systemd.
+		configs[i] = strings.NewReplacer("/usr/local/bin", harness.ShimDir(), "SystemdCgroup = true", "SystemdCgroup = false").Replace(configs[i])
+	}
 	handler := regexp.MustCompile(`(?m)^handler: (\S+)$`).FindStringSubmatch(classes[0])
 	require.NotNil(t, handler, "the RuntimeClass names no handler")
 	return documentedSetUp{configs[0], configs[1], configs[2], handler[1]}
 }
 
-// shimOf runs a container in the pod, and returns the runtime that CRI says it had.
+// shimOf runs a container in the pod, and returns the name of its shim. CRI gives both the same type, so the ledger tells.
 func (n criNode) shimOf(p pod, name string) string {
 	n.T.Helper()
 	id := n.start(p, name, "exit 3")
-	c := n.awaitExit(id)
-	assert.Equal(n.T, 3, c.Status.ExitCode)
+	assert.Equal(n.T, 3, n.awaitExit(id).Status.ExitCode)
 	runs, err := n.Records(id)
 	n.Must(err)
-	assert.Equal(n.T, c.Info.RuntimeType == version.RuntimeName, len(runs) == 1, "the ledger disagrees with CRI, which says %s", c.Info.RuntimeType)
-	return c.Info.RuntimeType
+	if len(runs) == 0 {
+		return harness.StockRuntime
+	}
+	return version.RuntimeName
 }
 
 func TestDocumentedRuntimeClass(t *testing.T) {
@@ -100,14 +98,17 @@ func TestDocumentedMoveOverAndBack(t *testing.T) {
 }
 
 // Each daemon encodes the table with its own TOML library.
-func TestCRIOptionsTable(t *testing.T) {
+func TestCRIOptionsTableOfOurOwnType(t *testing.T) {
 	t.Parallel()
 	for _, daemon := range []string{current, v17} {
 		t.Run(daemon, func(t *testing.T) {
 			t.Parallel()
-			docs := documented(t)
-			n := startCRINode(t, daemon, docs.version2+`options = {Root = "/run/table", CriuPath = "", IoUid = 0, SystemdCgroup = false}`)
-			p := n.runPod("pod", docs.handler)
+			n := startCRINode(t, daemon, `version = 2
+[plugins."io.containerd.grpc.v1.cri".containerd]
+default_runtime_name = "sandbox"
+runtimes.sandbox.runtime_type = "`+version.RuntimeName+`"
+runtimes.sandbox.options = {Root = "/run/table", CriuPath = "", IoUid = 0, SystemdCgroup = false}`)
+			p := n.runPod("pod", "")
 			assert.DirExists(t, n.HostPath("/run/table/k8s.io/"+p.id))
 			assert.Equal(t, version.RuntimeName, n.shimOf(p, "member"))
 		})

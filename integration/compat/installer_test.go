@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"text/template"
@@ -17,10 +18,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
-// The parts of the configurations. PLACES stands for the node's directories and socket.
+// The parts of the configurations. PLACES stands for the node's directories and socket, and BINDIR for that of its programs.
 const (
 	withImports = "imports = ['conf.d/*.toml']\n"
 	criOf2      = `PLACES
@@ -58,7 +59,9 @@ type bareNode struct {
 	criNode
 	configDir string
 	restarter *harness.Restarter
-	flags     []string
+	// beforeStart runs in each restart that the installer asks for, while containerd is down.
+	beforeStart *atomic.Pointer[func()]
+	flags       []string
 }
 
 // newBareNode takes the files of the configuration. Under k3s, config.toml is the base of the template.
@@ -66,20 +69,32 @@ func newBareNode(t *testing.T, daemon string, k3s bool, files map[string]string)
 	t.Helper()
 	n := bareNode{criNode: criNode{Fixture: harness.New(t, harness.Options{NoContainerd: true, PrivateShim: true, Namespace: "k8s.io"})}}
 	n.Output("sh", "-c", `cd "$0" && rm containerd-shim-sandbox-* sandboxctl`, n.BinDir())
-	n.configDir = filepath.Join(n.Dir, "etc")
+	n.configDir, n.beforeStart = filepath.Join(n.Dir, "etc"), new(atomic.Pointer[func()])
 	root := n.Root()
 	if k3s {
 		n.configDir, root = filepath.Join(n.Dir, "k3s/agent/etc/containerd"), filepath.Join(n.Dir, "k3s/agent/containerd")
 		n.Output("sh", "-c", `mkdir -p "$0" "${1%/*}" && ln -s "$0" "$1"`, n.Root(), root)
 	}
-	places := fmt.Sprintf("root = %q\nstate = %q\ndisabled_plugins = ['io.containerd.internal.v1.opt', 'io.containerd.nri.v1.nri']\n[grpc]\naddress = %q",
-		root, harness.StateDir, n.Address())
+	disabled := "'io.containerd.internal.v1.opt', 'io.containerd.nri.v1.nri'"
+	if !strings.Contains(files["config.toml"], "version = ") {
+		disabled += ", 'opt', 'nri'"
+	}
+	places := fmt.Sprintf("root = %q\nstate = %q\ndisabled_plugins = [%s]\n[grpc]\naddress = %q", root, harness.StateDir, disabled, n.Address())
+	if strings.Contains(strings.ToLower(files["config.toml"]), "systemdcgroup = true") {
+		n.pretendSystemd()
+	}
+	n.Must(harness.InstallScript(fmt.Sprintf(`echo "$@" >>%s/gpu.log; exec %s/runc "$@"`, n.Dir, n.BinDir()), n.gpuRuntime()))
 	n.Must(os.MkdirAll(filepath.Join(n.configDir, "conf.d"), 0o755))
 	for name, content := range files {
-		n.write(name, strings.ReplaceAll(content, "PLACES", places))
+		n.write(name, strings.NewReplacer("PLACES", places, "BINDIR", n.BinDir()).Replace(content))
 	}
 	base := n.files()["config.toml"]
-	n.restarter = n.NewRestarter(func() bool { return !k3s || assert.NoError(t, renderAsK3s(n.configDir, base)) })
+	n.restarter = n.NewRestarter(func() bool {
+		if step := n.beforeStart.Load(); step != nil {
+			(*step)()
+		}
+		return !k3s || assert.NoError(t, renderAsK3s(n.configDir, base))
+	})
 	n.flags = []string{"--bin-dir", n.BinDir(), "--restart-command", n.restarter.Command, fmt.Sprint("--rancher=", k3s)}
 
 	wrapper := filepath.Join(n.Dir, "containerd")
@@ -89,6 +104,31 @@ func newBareNode(t *testing.T, daemon string, k3s bool, files map[string]string)
 	n.Must(n.ImportImage(n.Ctx, n.Namespace))
 	n.until("inspecti", harness.Image)
 	return n
+}
+
+// pretendSystemd lets a handler have SystemdCgroup, as nearly all real ones do. runc is not told, but leaves a mark.
+func (n bareNode) pretendSystemd() {
+	n.Must(os.MkdirAll(n.HostPath("/run/systemd/system"), 0o755))
+	n.Must(n.WrapRuntime(`for word; do shift; if [ "$word" = --systemd-cgroup ]; then : >"$shared/systemd"; else set -- "$@" "$word"; fi; done`))
+}
+
+// gpuRuntime stands in for nvidia-container-runtime, which also wraps runc.
+func (n bareNode) gpuRuntime() string { return filepath.Join(n.BinDir(), "nvidia-container-runtime") }
+
+// getsGPU reports whether a new pod of the handler gets this shim and the GPU runtime.
+func (n bareNode) getsGPU(handler string) bool {
+	n.T.Helper()
+	defer n.crictl("rmp", "--all", "--force")
+	p := n.runPod("pod", handler)
+	assert.Equal(n.T, version.RuntimeName, n.shimOf(p, "container"))
+	calls, _ := os.ReadFile(filepath.Join(n.Dir, "gpu.log"))
+	return strings.Contains(string(calls), p.id)
+}
+
+// served evaluates a template on the handlers that CRI runs with.
+func (n bareNode) served(template string) string {
+	n.T.Helper()
+	return n.crictl("info", "--output", "go-template", "--template", "{{with .config.containerd}}"+template+"{{end}}")
 }
 
 // renderAsK3s writes config.toml as k3s and RKE2 do at each start.
@@ -170,15 +210,14 @@ func TestInstallerChangesAndRestoresTheConfiguration(t *testing.T) {
 
 			n.mustInstaller("install")
 			installed := n.files()
-			assert.Contains(t, installed[c.changed], version.RuntimeName)
+			assert.Contains(t, installed[c.changed], version.ShimBinary)
 			assert.Equal(t, c.changed == dropIn, installed["config.toml"] == original["config.toml"])
 			_, handler, _ := strings.Cut(installed[c.changed], `runtimes."sandbox"`)
 			assert.Equal(t, strings.Contains(c.config, "pod_annotations"), strings.Contains(handler, "example.com/*"), "it takes after the default handler")
-			assert.NotContains(t, handler, "options")
+			assert.Equal(t, strings.Contains(c.config, "NoNewKeyring"), strings.Contains(handler, "NoNewKeyring = true"))
 			assert.Equal(t, version.RuntimeName, n.shimFor("sandbox"))
 			// The tools have no stock shim that an older containerd can start.
-			assert.Equal(t, "runc "+harness.StockRuntime, n.crictl("info", "--output", "go-template", "--template",
-				"{{with .config.containerd}}{{.defaultRuntimeName}} {{.runtimes.runc.runtimeType}}{{end}}"))
+			assert.Equal(t, "runc "+harness.StockRuntime, n.served("{{.defaultRuntimeName}} {{.runtimes.runc.runtimeType}}"))
 			assert.NotRegexp(t, "writing|removing|restarting|handed", n.mustInstaller("install"))
 
 			n.mustInstaller("install", "--default")
@@ -198,7 +237,7 @@ func TestInstallerExtendsTheTemplateThatK3sUses(t *testing.T) {
 	config := "version = 3\n" + criOf3
 	n := newBareNode(t, current, true, map[string]string{"config.toml": config, "config.toml.tmpl": config})
 	n.mustInstaller("install")
-	assert.Contains(t, n.files()["config.toml.tmpl"], version.RuntimeName)
+	assert.Contains(t, n.files()["config.toml.tmpl"], version.ShimBinary)
 	assert.NotContains(t, n.files(), "config-v3.toml.tmpl", "it would hide the operator's")
 }
 
@@ -211,17 +250,18 @@ func TestInstallerRefusesWithoutChangingAnything(t *testing.T) {
 		main, imported string
 		flags          []string
 	}{
-		"faulty as it stands: .*config.toml":  {main: running + "[unclosed\n"},
-		"faulty as it stands: .*dump":         {imported: "oom_score = 'high'\n"},
-		"faulty as it stands: .*missing":      {main: strings.Replace(running, "conf.d/*", "missing", 1)},
-		"an import overrides the file":        {imported: "version = 2\n" + strings.TrimPrefix(criOf2, "PLACES") + runcOf2},
-		`handler "mine" by hand`:              {main: running + `[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.mine]` + "\nruntime_type = '" + version.RuntimeName + "'\n"},
-		`default handler "gone" is not`:       {main: strings.Replace(running, "discard_unpacked_layers = false", "default_runtime_name = 'gone'", 1)},
-		"lost a BEGIN or END line":            {main: running + "# END containerd-shim-sandbox\n"},
-		"runs /opt/gpu-runtime, and the shim": {main: running + "options.BinaryName = '/opt/gpu-runtime'\n", flags: []string{"--default"}},
-		"give a restart command":              {flags: []string{"--restart-command="}},
-		"does not fit the preset":             {flags: []string{"--rancher"}},
-		"check the preset and the address":    {flags: []string{"--address", n.Dir + "/none.sock"}},
+		"faulty as it stands: .*config.toml": {main: running + "[unclosed\n"},
+		"faulty as it stands: .*dump":        {imported: "oom_score = 'high'\n"},
+		"faulty as it stands: .*missing":     {main: strings.Replace(running, "conf.d/*", "missing", 1)},
+		"is not this shim's":                 {main: running + `[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.sandbox]` + "\nruntime_type = 'io.containerd.runsc.v1'\n"},
+		"such as an inline table": {main: strings.Replace(running, runcOf2, `[plugins."io.containerd.grpc.v1.cri".containerd]`+
+			"\nruntimes = {runc = {runtime_type = 'io.containerd.runc.v2'}, sandbox = {runtime_type = '"+version.RuntimeName+"'}}\n", 1)},
+		`default handler "gone" is not`:    {main: strings.Replace(running, "discard_unpacked_layers = false", "default_runtime_name = 'gone'", 1)},
+		"does not use the runc shim":       {main: strings.Replace(running, harness.StockRuntime, "io.containerd.kata.v2", 1), flags: []string{"--default"}},
+		"none.toml: no such file":          {flags: []string{"--config-template", n.Dir + "/none.toml"}},
+		"give a restart command":           {flags: []string{"--restart-command="}},
+		"does not fit the preset":          {flags: []string{"--rancher"}},
+		"check the preset and the address": {flags: []string{"--address", n.Dir + "/none.sock"}},
 	} {
 		if c.main == "" {
 			c.main = running
@@ -235,13 +275,6 @@ func TestInstallerRefusesWithoutChangingAnything(t *testing.T) {
 		assert.Equal(t, before, n.files())
 		assert.NoFileExists(t, filepath.Join(n.BinDir(), version.KeeperBinary))
 	}
-
-	n.write("config.toml", running)
-	n.write("conf.d/other.toml", "")
-	out, err := n.installer("install", "--bin-dir", filepath.Join(n.Dir, "elsewhere"))
-	assert.Error(t, err)
-	assert.Contains(t, out, "is not on containerd's PATH")
-	assert.Equal(t, running, n.files()["config.toml"])
 	assert.Zero(t, n.restarter.Count.Load())
 }
 
@@ -301,6 +334,27 @@ func TestInstallerKeepsTheProgramsIfTheNewOnesAreBroken(t *testing.T) {
 		assert.ErrorContains(t, err, c.want)
 	}
 	assert.Equal(t, version.RuntimeName, n.shimFor("sandbox"))
+}
+
+// As the default, such a release would also keep the pod of helm rollback from starting.
+func TestInstallerGoesBackFromAReleaseThatCannotRunAPod(t *testing.T) {
+	t.Parallel()
+	n := newBareNode(t, current, false, map[string]string{"config.toml": "version = 3\n" + criOf3})
+	n.mustInstaller("install", "--default")
+	n.runPod("running", "")
+	broken := filepath.Join(n.Dir, "broken/bin")
+	n.Output("sh", "-ec", `mkdir -p "$1"; cd "$0"; cp sandbox-installer sandboxctl containerd-shim-sandbox-keeper "$1"
+		cp containerd-shim-sandbox-v2 "$1"/server; echo differs >>"$1"/server`, harness.ShimDir(), broken)
+	n.Must(harness.InstallScript(`case "$*" in *" start") exit 1; esac; exec bash -c 'exec -a "$0" `+broken+`/server "$@"' "$0" "$@"`,
+		filepath.Join(broken, version.ShimBinary)))
+
+	out, err := n.Command(n.Ctx, filepath.Join(broken, "sandbox-installer"), append(n.flags, "install", "--default")...).CombinedOutput()
+	assert.Error(t, err)
+	assert.Contains(t, string(out), "a trial pod of the handler did not start")
+	server, err := n.ServerPid(n.Ctx)
+	require.NoError(t, err)
+	n.Output("cmp", filepath.Join(harness.ShimDir(), version.ShimBinary), fmt.Sprintf("/proc/%d/exe", server))
+	assert.Equal(t, version.RuntimeName, n.shimFor(""))
 }
 
 func TestInstallerPassesOverADamagedRecord(t *testing.T) {

@@ -21,6 +21,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 type nerdctlNode struct{ *harness.Fixture }
@@ -79,6 +80,28 @@ func TestNerdctlExitDuringOutage(t *testing.T) {
 
 	record := n.Record(n.nerdctl("ps", "-aq", "--no-trunc"))
 	assert.Equal(t, "job", record.Name)
+	n.nerdctl("rm", "job")
+}
+
+func TestNerdctlTakesTheSecondNameForRuncs(t *testing.T) {
+	t.Parallel()
+	n := newNerdctlNode(t)
+	id := n.nerdctl(n.runArgs("job", "-d --runtime "+version.RuncRuntimeName, "await go exit 42")...)
+	container, err := n.Client.ContainerService().Get(n.Ctx, id)
+	n.Must(err)
+	assert.Equal(t, version.RuncRuntimeName, container.Runtime.Name)
+	assert.Equal(t, "containerd.runc.v1.Options", container.Runtime.Options.GetTypeUrl())
+	var status struct{ Tasks int }
+	n.Must(json.Unmarshal([]byte(n.Output("sandboxctl", "status", "--json")), &status))
+	assert.Equal(t, 1, status.Tasks)
+
+	config, err := os.ReadFile(n.HostPath("/run/nerdctl.toml"))
+	n.Must(err)
+	cutPowerAfterOutage(n.Fixture, n.state("job").Pid)
+	n.Must(os.WriteFile(n.HostPath("/run/nerdctl.toml"), config, 0o644))
+	n.Up()
+	assert.Equal(t, "42", n.nerdctl("wait", "job"))
+	assert.Equal(t, new(uint32(42)), n.Record(id).ExitCode)
 	n.nerdctl("rm", "job")
 }
 

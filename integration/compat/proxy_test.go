@@ -133,6 +133,7 @@ func TestComposeThroughTheProxy(t *testing.T) {
 	n.nerdctl(n.proxied(append(compose, "down")...)...)
 }
 
+// This is why the manual keeps nerdctl from the proxy, and the way back that the changelog gives.
 func TestNerdctlKeepsItsDataByAddress(t *testing.T) {
 	t.Parallel()
 	n := newNerdctlNode(t)
@@ -158,6 +159,28 @@ func TestNerdctlKeepsItsDataByAddress(t *testing.T) {
 	_, err = n.Command(n.Ctx, "nerdctl", "logs", "job").Output()
 	assert.ErrorContains(t, err, "no such file")
 	n.nerdctl(n.proxied("rm", "job")...)
+
+	const mountpoint = "volume inspect --format {{.Mountpoint}} data"
+	from := n.nerdctl(n.proxied(strings.Fields(mountpoint)...)...)
+	n.Must(os.WriteFile(filepath.Join(from, "go"), nil, 0o644))
+	n.nerdctl("volume", "create", "data")
+	n.Output("cp", "-a", from+"/.", n.nerdctl(strings.Fields(mountpoint)...))
+	n.nerdctl("run", "--rm", "--runtime", harness.Runtime(), "--network", "none", "--pull", "never", "-v", "data:/shared", harness.Image, "await", "go")
+}
+
+func TestNerdctlRidesOutARestartWithoutTheProxy(t *testing.T) {
+	t.Parallel()
+	n := newNerdctlNode(t)
+	n.nerdctl(n.runArgs("job", "-d", "await go exit 42")...)
+	n.Down(syscall.SIGKILL)
+	wait := &foreground{Cmd: n.Command(n.Ctx, "sandboxctl", "--address", n.Address(), "wait", "job")}
+	wait.Stdout, wait.Stderr = &wait.stdout, &wait.stderr
+	n.Must(wait.Start())
+	n.Must(n.Trigger("go"))
+	n.Up()
+	wait.requireExit(t, 0)
+	assert.Equal(t, "42\n", wait.stdout.String())
+	n.nerdctl("rm", "job")
 }
 
 func TestCrictlThroughTheProxy(t *testing.T) {

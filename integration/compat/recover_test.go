@@ -157,20 +157,24 @@ func TestDockerAfterItsKeeperIsKilled(t *testing.T) {
 func TestDockersRestartPolicyGoesByTheExitsOfAShutdown(t *testing.T) {
 	withEachDocker(t, func(t *testing.T, f *harness.Fixture, dockerd string) {
 		d := harness.NewDocker(f, dockerd, nil)
-		d.Docker(d.RunArgs("clean", "-d --restart=on-failure", "trap TERM 0 mark clean pause")...)
+		d.Docker(d.RunArgs("clean", "-d --restart=on-failure", "mark clean await go exit 0")...)
+		d.Docker(d.RunArgs("cut", "-d --restart=on-failure", "trap TERM 0 mark cut pause")...)
 		d.Docker(d.RunArgs("failed", "-d --restart=on-failure", "trap TERM 7 mark failed pause")...)
-		f.AwaitMark("clean")
+		f.AwaitMark("cut")
 		f.AwaitMark("failed")
 		d.StopDockerd(syscall.SIGTERM)
+		f.Must(f.Trigger("go"))
+		f.Eventually("the ledger has the success", func() bool { return f.Output("sandboxctl", "-n", "moby", "exits", "--quiet", "clean") != "" })
 		f.ShutDown()
 		require.Equal(t, 2, f.Recover())
 		f.Up()
 		d.StartDockerd()
 
 		awaitStarts(f, "failed", 2)
+		awaitStarts(f, "cut", 2)
 		clean := d.Inspect("clean")
 		assert.Equal(t, "exited", clean.Status)
 		assert.Zero(t, clean.ExitCode)
-		assert.Equal(t, []int{1, 2}, []int{f.Marks("clean"), f.Marks("failed")})
+		assert.Equal(t, 1, f.Marks("clean"))
 	})
 }

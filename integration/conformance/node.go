@@ -17,7 +17,7 @@ import (
 
 	"github.com/sandboxshim/sandboxshim/integration/conformance/internal/registry"
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 const (

@@ -14,10 +14,9 @@ import (
 	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
-	"github.com/containerd/containerd/v2/pkg/cio"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 const (
@@ -125,15 +124,8 @@ func showCancelledContext(ctx context.Context, node *harness.Node, id string, st
 }
 
 func start(ctx context.Context, node *harness.Node, id, runtime, trigger string) (containerd.Task, error) {
-	container, err := node.NewContainer(ctx, harness.Container{ID: id, Runtime: runtime, Steps: fmt.Sprintf("await %s exit %d", trigger, exitCode)})
+	task, err := node.Run(ctx, harness.Container{ID: id, Runtime: runtime, Steps: fmt.Sprintf("await %s exit %d", trigger, exitCode)})
 	if err != nil {
-		return nil, err
-	}
-	task, err := container.NewTask(ctx, cio.NullIO)
-	if err != nil {
-		return nil, err
-	}
-	if err := task.Start(ctx); err != nil {
 		return nil, err
 	}
 	say("started a container under %s", runtime)

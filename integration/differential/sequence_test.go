@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // A sequence is the run of one seed under both shims.

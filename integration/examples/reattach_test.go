@@ -15,12 +15,19 @@ import (
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 )
 
+// goIn runs the go command, without cgo so that it shares the build cache with make build.
+func goIn(t *testing.T, dir string, args ...string) string {
+	t.Helper()
+	cmd := exec.Command("go", args...)
+	cmd.Dir, cmd.Env = dir, append(os.Environ(), "CGO_ENABLED=0")
+	output, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	return strings.TrimSpace(string(output))
+}
+
 func TestReattachExamples(t *testing.T) {
 	dir := t.TempDir()
-	build := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", dir+"/", "../../reattach/examples/...")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	output, err := build.CombinedOutput()
-	require.NoError(t, err, "%s", output)
+	goIn(t, ".", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", dir+"/", "../../reattach/examples/...")
 
 	f := harness.New(t, harness.Options{})
 	start := func(program string, args ...string) (*harness.Cmd, *harness.Buffer) {
@@ -47,7 +54,7 @@ func TestReattachExamples(t *testing.T) {
 	f.Must(os.Chmod(filepath.Dir(dir), 0o755))
 	refused := exec.CommandContext(f.Ctx, filepath.Join(dir, "controller"), "-address", f.Address())
 	refused.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
-	output, err = refused.CombinedOutput()
+	output, err := refused.CombinedOutput()
 	require.EqualError(t, err, "exit status 1")
 	assert.Contains(t, string(output), "list containers: permission denied")
 }

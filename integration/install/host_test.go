@@ -18,7 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 var programs = []string{version.KeeperBinary, version.ShimBinary, "sandboxctl"}
@@ -61,6 +61,17 @@ func newHost(t *testing.T) host {
 	h.Up()
 	h.Must(h.ImportImage(h.Ctx, h.Namespace))
 	return h
+}
+
+// countReloads makes it seem that systemd runs, and returns how often it has been told to reload.
+func (h host) countReloads() func() int {
+	calls := filepath.Join(h.Dir, "systemctl.log")
+	h.Output("sh", "-ec", `mkdir -p /run/systemd/system; rm -f /usr/bin/systemctl
+		printf '#!/bin/sh\necho "$@" >>%s\n' "$0" >/usr/bin/systemctl; chmod +x /usr/bin/systemctl`, calls)
+	return func() int {
+		log, _ := os.ReadFile(calls)
+		return strings.Count(string(log), "daemon-reload")
+	}
 }
 
 // mainJob runs a container that exits 42 while containerd is down, and checks what is known of it afterwards.

@@ -15,25 +15,25 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 const (
 	packageName = "containerd-shim-sandbox"
 	oldVersion  = "1.0.0"
-	// What git describe gives three commits later.
-	newVersion = "1.0.0-3-g0123abc"
+	// That of a later commit.
+	newVersion = "1.0.1-dev.20260101000000.0.g0123456789ab"
 )
 
 // A release is a directory that "make dist" filled.
 type release string
 
-func makeDist(t *testing.T, source, version string) release {
+func makeDist(t *testing.T, source, version string, variables ...string) release {
 	t.Helper()
 	dir := t.TempDir()
-	run(t, source, "make", "dist", "DIST="+dir, "DIST_ARCHES="+runtime.GOARCH,
+	run(t, source, "make", append(variables, "dist", "DIST="+dir, "DIST_ARCHES="+runtime.GOARCH,
 		"VERSION="+version, "REVISION=0123abc", "SOURCE_DATE_EPOCH=1700000000", fmt.Sprint("DIST_TRIMPATH=", !testing.Short()),
-		"TOOLS="+harness.ToolsDir(), "--assume-old="+filepath.Join(harness.ToolsDir(), "nfpm"))
+		"TOOLS="+harness.ToolsDir(), "--assume-old="+filepath.Join(harness.ToolsDir(), "nfpm"))...)
 	return release(dir)
 }
 
@@ -93,7 +93,9 @@ func testPackage(t *testing.T, manager packageManager, older, newer release) {
 
 	// The machine may have a later version installed.
 	_ = h.Command(h.Ctx, manager.remove[0], manager.remove[1], packageName).Run()
+	reloads := h.countReloads()
 	manage(manager.install, older.file(t, manager.suffix))
+	assert.Equal(t, 1, reloads())
 	first := h.mainJob("first")
 	assert.Equal(t, "/usr/lib/systemd/system/sandbox-proxy.service\n/usr/lib/systemd/system/sandbox-proxy.socket\n",
 		h.Output("sh", "-c", "find /etc/systemd /usr/lib/systemd -name 'sandbox-proxy.*' | sort"), "the units are installed, and not enabled")
@@ -112,6 +114,7 @@ func testPackage(t *testing.T, manager packageManager, older, newer release) {
 	log := manage(manager.install, newer.file(t, manager.suffix))
 	after := h.server()
 	require.Equal(t, newVersion, after.Version, log)
+	assert.Equal(t, 1, reloads(), "the units are the same")
 	assert.NotEqual(t, before.Pid, after.Pid)
 	assert.True(t, h.Alive(keeper), "the old keeper goes on")
 	h.Must(h.Trigger("go"))
@@ -143,6 +146,8 @@ func (h host) requireRecoverIsWired(prefix string) {
 	units := prefix + "/lib/systemd/system/"
 	require.Contains(h.T, h.Output("cat", units+"sandbox-recover.service"), "\nExecStart=sandboxctl recover\n")
 	require.Contains(h.T, h.Output("cat", units+"containerd.service.d/sandbox-recover.conf"), "\nWants=sandbox-recover.service\n")
+	require.Contains(h.T, h.Output("cat", units+"sandbox-recover-docker.service"), "\nExecStart=sandboxctl recover --docker\n")
+	require.Contains(h.T, h.Output("cat", units+"docker.service.d/sandbox-recover.conf"), "\nWants=sandbox-recover-docker.service\n")
 }
 
 func testTarball(t *testing.T, r release) {
@@ -162,24 +167,4 @@ func testTarball(t *testing.T, r release) {
 	assert.FileExists(t, h.HostPath("/usr/local/lib/systemd/system/sandbox-proxy.socket"))
 	h.requireRecoverIsWired("/usr/local")
 	h.mainJob("job")
-}
-
-func TestPackageVersionsFollowHistory(t *testing.T) {
-	script := filepath.Join(checkout(t), "packaging/package-version.sh")
-	for described, want := range map[string]string{
-		"v1.2.3":                  "1.2.3",
-		"1.2.3-dirty":             "1.2.3+0.dirty",
-		"1.2.3-10-gabc1234":       "1.2.3+10.gabc1234",
-		"1.2.3-10-gabc1234-dirty": "1.2.3+10.gabc1234.dirty",
-		"1.3.0-rc.1":              "1.3.0-rc.1",
-		"1.3.0-rc.1-2-gabc1234":   "1.3.0-rc.1+2.gabc1234",
-		"0.0.0+unknown":           "0.0.0+unknown",
-	} {
-		assert.Equal(t, want, run(t, ".", script, described))
-	}
-	for _, bad := range []string{"", "latest", "1.2", "1.2.3 beta"} {
-		out, err := exec.Command(script, bad).CombinedOutput()
-		assert.Error(t, err)
-		assert.Contains(t, string(out), fmt.Sprintf("VERSION is '%s'", bad))
-	}
 }

@@ -3,14 +3,12 @@
 package kubernetes
 
 import (
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
-	"sync/atomic"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -18,153 +16,31 @@ import (
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 	"github.com/sandboxshim/sandboxshim/integration/internal/kubenode"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
-
-// The releases that "make chart-releases" builds.
-const olderRelease, newerRelease = "1.0.0", "1.0.0-1-g0123abc"
-
-// A fleet is a cluster whose node has only the stock shim at first.
-type fleet struct {
-	*kubenode.Cluster
-	restarter *harness.Restarter
-	// rejects makes containerd fail to start while its configuration has the handler.
-	rejects *atomic.Bool
-}
-
-func newFleet(t *testing.T) fleet {
-	t.Helper()
-	c := kubenode.New(t, kubenode.Options{Charts: true, Node: harness.Options{PrivateShim: true}})
-	c.Output("sh", "-c", `cd "$0" && rm containerd-shim-sandbox-* sandboxctl`, c.BinDir())
-	config, err := os.ReadFile(c.ConfigPath())
-	c.Must(err)
-	stock := strings.NewReplacer(`"sandbox"`, `"runc"`, "runtimes.sandbox", "runtimes.runc", harness.Runtime(), harness.StockRuntime,
-		"imports = []", "imports = ['conf.d/*.toml']")
-	c.Must(os.WriteFile(c.ConfigPath(), []byte(stock.Replace(string(config))), 0o644))
-	c.Restart(syscall.SIGTERM)
-	f := fleet{Cluster: c, rejects: new(atomic.Bool)}
-	f.restarter = c.NewRestarter(func() bool {
-		_, err := os.Stat(f.dropIn())
-		return err != nil || !f.rejects.Load()
-	})
-	for _, release := range []string{olderRelease, newerRelease} {
-		c.Output("ctr", "images", "import", f.releaseFile(release, "*.oci.tar"))
-	}
-	return f
-}
-
-func (f fleet) dropIn() string { return filepath.Join(f.Dir, "conf.d/containerd-shim-sandbox.toml") }
-
-func (f fleet) releaseFile(release, pattern string) string {
-	f.T.Helper()
-	paths, _ := filepath.Glob(filepath.Join(filepath.Dir(harness.Workload()), "release-"+release, pattern))
-	require.Len(f.T, paths, 1, `run "make chart-releases"`)
-	return paths[0]
-}
-
-// step runs a subtest on which the later ones depend.
-func (f fleet) step(name string, test func(*testing.T, fleet)) {
-	f.T.Helper()
-	passed := f.T.(*testing.T).Run(name, func(t *testing.T) {
-		f := fleet{f.For(t), f.restarter, f.rejects}
-		t.Cleanup(func() {
-			if t.Failed() {
-				t.Log(f.installerLog(), f.kubectl("describe", "pods"))
-			}
-		})
-		test(t, f)
-	})
-	if !passed {
-		f.T.FailNow()
-	}
-}
-
-func (f fleet) must(cmd *harness.Cmd) string {
-	f.T.Helper()
-	out, err := cmd.Output()
-	f.Must(err)
-	return string(out)
-}
-
-func (f fleet) kubectl(args ...string) string {
-	f.T.Helper()
-	return f.must(f.Kubectl(args...))
-}
-
-// upgrade installs or upgrades the chart, and does not wait for its pod.
-func (f fleet) upgrade(release string, values ...string) {
-	f.T.Helper()
-	args := []string{"upgrade", "--install", "sandbox", f.releaseFile(release, "*.tgz"),
-		"--set-literal", "containerd.restartCommand=" + f.restarter.Command,
-		// There is no kube-proxy for the API server's service address.
-		"--set-json", `env=[{"name":"KUBERNETES_SERVICE_HOST","value":"127.0.0.1"},{"name":"KUBERNETES_SERVICE_PORT","value":"6443"}]`}
-	for _, value := range append(values, "containerd.address="+f.Address(), "containerd.binDir="+f.BinDir(), "containerd.restartTimeoutSeconds=20") {
-		args = append(args, "--set", value)
-	}
-	f.must(f.Helm(args...))
-}
-
-func (f fleet) awaitRollout() {
-	f.T.Helper()
-	f.kubectl("rollout", "status", "daemonset/sandbox", "--timeout", (3 * harness.Patience()).String())
-}
-
-// retry replaces the chart's pod, and so saves waiting for the kubelet's back-off.
-func (f fleet) retry() {
-	f.T.Helper()
-	f.kubectl("delete", "pods", "--selector", "app.kubernetes.io/instance=sandbox")
-}
-
-// installerLog reads the files, since kubectl cannot while containerd is down.
-func (f fleet) installerLog() string {
-	paths, _ := filepath.Glob(f.HostPath("/var/log/pods/default_sandbox-*/installer/*.log"))
-	var all []byte
-	for _, path := range paths {
-		log, _ := os.ReadFile(path)
-		all = append(all, log...)
-	}
-	return string(all)
-}
-
-func (f fleet) awaitInstallerSays(text string) {
-	f.T.Helper()
-	f.Eventually("the installer says: "+text, func() bool { return strings.Contains(f.installerLog(), text) })
-}
-
-func (f fleet) labelled() bool {
-	f.T.Helper()
-	var node struct {
-		Metadata struct{ Labels map[string]string }
-	}
-	f.Must(f.Call(http.MethodGet, "/api/v1/nodes/"+kubenode.NodeName, nil, &node))
-	return node.Metadata.Labels["sandboxshim.github.io/ready"] == "true"
-}
-
-// run starts a pod that the scheduler places, and returns its container's runtime.
-func (f fleet) run(name, class, steps string) string {
-	f.T.Helper()
-	pod := f.Pod(name, f.Container("main", "mark "+name+" "+steps)).With("spec.nodeName", "").With("spec.terminationGracePeriodSeconds", 1)
-	if class != "" {
-		pod.With("spec.runtimeClassName", class)
-	}
-	f.Create(pod)
-	container, err := f.Client.ContainerService().Get(f.Ctx, f.AwaitPhase(name, "Running").Status.ContainerStatuses[0].ID())
-	f.Must(err)
-	return container.Runtime.Name
-}
-
-// sandboxctl runs that program through the chart's pod.
-func (f fleet) sandboxctl(args ...string) string {
-	f.T.Helper()
-	return f.kubectl(append([]string{"exec", "daemonset/sandbox", "--container", "node", "--", "sandboxctl"}, args...)...)
-}
 
 func TestChart(t *testing.T) {
 	t.Parallel()
-	f := newFleet(t)
+	f := newFleet(t, "containerd", "runc", olderRelease, newerRelease)
 	config := f.Output("cat", f.ConfigPath())
 	shim := filepath.Join(f.BinDir(), version.ShimBinary)
-	require.Equal(t, harness.StockRuntime, f.run("bystander", "", "pause"))
+	// The chart's pod would preempt this one if it asked for the same port of the node.
+	bystander := f.pod("bystander", "", "pause")
+	bystander["spec"].(kubenode.Object)["containers"].([]kubenode.Object)[0].With("ports", []kubenode.Object{{"containerPort": 9464}})
+	f.Create(bystander)
+	require.Equal(t, underStock, f.parentOf("bystander"))
+
+	f.step("the manual's dry run", func(t *testing.T, f fleet) {
+		// --attach would miss what is printed before kubectl has attached.
+		out := f.kubectl("debug", "node/"+kubenode.NodeName, "--profile=sysadmin", "--image=localhost/containerd-shim-sandbox:"+olderRelease,
+			"--", "sandbox-installer", "install", "--dry-run", "--address", f.Address(), "--bin-dir", f.BinDir(), "--restart-command", "false")
+		pod := regexp.MustCompile(`node-debugger-\S+`).FindString(out)
+		f.AwaitPhase(pod, "Succeeded")
+		out = f.kubectl("logs", pod)
+		assert.Contains(t, out, "would write "+shim+"\n")
+		assert.Contains(t, out, "would restart containerd")
+		assert.NoFileExists(t, shim)
+	})
 
 	f.step("a faulty configuration is refused before the restart", func(t *testing.T, f fleet) {
 		f.Must(os.WriteFile(f.ConfigPath(), []byte("oom_score = 'high'\n"+config), 0o644))
@@ -182,25 +58,41 @@ func TestChart(t *testing.T) {
 		assert.Contains(t, f.installerLog(), "it runs with the old one again")
 		assert.NoFileExists(t, f.dropIn())
 		assert.False(t, f.labelled())
-		assert.Equal(t, harness.StockRuntime, f.run("later", "", "pause"))
+		assert.Equal(t, underStock, f.run("later", "", "pause"))
 		assert.EqualValues(t, 2, f.restarter.Count.Load())
 	})
 
-	f.step("install", func(t *testing.T, f fleet) {
+	f.step("install, with a pod waiting for the startup taint to go", func(t *testing.T, f fleet) {
+		assert.Contains(t, f.kubectl("get", "configmaps", "--selector", chartPods, "--output", "jsonpath={..data}"), kubenode.NodeName, "the failed node keeps its turn")
+		f.kubectl("taint", "node", kubenode.NodeName, startupTaint+":NoSchedule")
+		f.Create(f.pod("job", "sandbox", "await go exit 42"))
 		f.rejects.Store(false)
 		f.retry()
 		f.awaitRollout()
-		assert.True(t, f.labelled())
+		assert.Equal(t, nodeState{labelled: true}, f.node(kubenode.NodeName))
+		assert.Empty(t, f.kubectl("get", "configmaps", "--selector", chartPods, "--output", "jsonpath={..data}"))
 		assert.FileExists(t, f.dropIn())
-		assert.Equal(t, version.RuntimeName, f.run("job", "sandbox", "await go exit 42"))
-		assert.Contains(t, f.Output("bash", "-c", `exec 3<>/dev/tcp/127.0.0.1/9464; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3`),
-			"\n"+`sandbox_shim_tasks{status="running"} 2`+"\n")
+		assert.Equal(t, f.Output("readlink", "/proc/1/ns/net", "/proc/1/ns/uts"), f.Output("cat", f.restartNamespaces()))
+		assert.Equal(t, underShim, f.parentOf("job"))
+		f.awaitMetric(f.ownPod(".status.podIP"), `sandbox_shim_tasks{status="running"} 2`)
+	})
+
+	f.step("the container on the network has no rights and no token", func(t *testing.T, f fleet) {
+		metrics := f.AwaitPhase(f.ownPod(".metadata.name"), "Running").Status.ContainerStatuses[0]
+		require.Equal(t, "metrics", metrics.Name)
+		process := f.process(metrics)
+		assert.Regexp(t, `(?s)Uid:\s+65534\s.*CapBnd:\s+0+\n`, f.Output("cat", process+"/status"))
+		assert.NotContains(t, f.Output("cat", process+"/mounts"), "secrets")
+		assert.NotEqual(t, f.Output("readlink", "/proc/1/ns/net"), f.Output("readlink", process+"/ns/net"))
 	})
 
 	f.step("running it again changes nothing", func(t *testing.T, f fleet) {
 		state := func() string {
 			return fmt.Sprint(f.restarter.Count.Load(), f.Output("stat", "-c", "%i %y", shim, f.dropIn(), f.ConfigPath()), f.server())
 		}
+		// While another node has failed, this one may be checked but not changed.
+		f.Must(f.Call(http.MethodPost, "/api/v1/nodes", kubenode.Object{"apiVersion": "v1", "kind": "Node"}.With("metadata.name", "other"), nil))
+		f.kubectl("patch", strings.TrimSpace(f.kubectl("get", "configmaps", "--selector", chartPods, "--output", "name")), "--patch", `{"data": {"other": "failed"}}`)
 		before := state()
 		f.kubectl("rollout", "restart", "daemonset/sandbox")
 		f.awaitRollout()
@@ -221,6 +113,9 @@ func TestChart(t *testing.T) {
 		restarts := f.restarter.Count.Load()
 		require.Equal(t, olderRelease, f.server().Version)
 		f.upgrade(newerRelease)
+		f.awaitInstallerSays("waiting for a turn, after other")
+		assert.Contains(t, f.Output(shim, "-version"), olderRelease)
+		f.kubectl("delete", "node", "other")
 		f.awaitRollout()
 		assert.Equal(t, newerRelease, f.server().Version)
 		assert.Equal(t, restarts, f.restarter.Count.Load())
@@ -238,21 +133,46 @@ func TestChart(t *testing.T) {
 		f.Must(os.WriteFile(f.SettingsPath(), nil, 0o644))
 	})
 
+	f.step("settings reach the node only if they work there", func(t *testing.T, f fleet) {
+		const own = "spool_limit = '1MiB'\n"
+		f.Must(os.WriteFile(f.SettingsPath(), []byte(own), 0o644))
+		f.upgrade(newerRelease, "settings.ledger_max_runs=5000000")
+		f.awaitInstallerSays("the node has settings of its own")
+		assert.Equal(t, own, f.Output("cat", f.SettingsPath()))
+
+		f.Must(os.WriteFile(f.SettingsPath(), nil, 0o644))
+		f.retry()
+		f.awaitRollout()
+		written := func() string { return f.Output("sh", "-c", `stat -c '%i %y' "$0"; cat "$0"`, f.SettingsPath()) }
+		good := written()
+		assert.Contains(t, good, "\nledger_max_runs = 5000000\n")
+
+		f.upgrade(newerRelease, "settings.binary_name=no-such-runtime")
+		f.awaitInstallerSays("the settings are refused")
+		assert.Contains(t, f.installerLog(), "no-such-runtime")
+		assert.Equal(t, good, written())
+		assert.True(t, f.labelled())
+	})
+
 	f.step("as the default", func(t *testing.T, f fleet) {
 		f.upgrade(newerRelease, "defaultRuntime=true")
 		f.awaitRollout()
+		assert.NotContains(t, f.Output("cat", f.SettingsPath()), "ledger_max_runs")
 		assert.True(t, f.labelled())
-		assert.Equal(t, version.RuntimeName, f.run("service", "", "pause"))
+		assert.Equal(t, underShim, f.run("service", "", "pause"))
 	})
 
 	f.step("removal is refused while tasks remain", func(t *testing.T, f fleet) {
 		f.upgrade(newerRelease, "defaultRuntime=true", "state=removed")
+		// The chart's own pod begins under the shim, and must get out of the way.
 		f.awaitInstallerSays("the tasks that remain: pod default/service; delete")
 		assert.True(t, f.labelled())
 		assert.FileExists(t, shim)
 		assert.FileExists(t, f.dropIn())
-		assert.Equal(t, harness.StockRuntime, f.run("replacement", "", "pause"))
+		assert.Equal(t, underStock, f.run("replacement", "", "pause"))
 		f.AwaitPhase("service", "Running")
+		f.awaitMetric(f.ownPod(".status.podIP"), `sandbox_shim_tasks{status="running"} 2`)
+		assert.Equal(t, "0 0", f.ownPod(".status.containerStatuses[*].restartCount"), "the pod waits, and measures meanwhile")
 	})
 
 	f.step("removal", func(t *testing.T, f fleet) {
@@ -264,7 +184,7 @@ func TestChart(t *testing.T) {
 		assert.NoFileExists(t, f.dropIn())
 		assert.Equal(t, config, f.Output("cat", f.ConfigPath()))
 		assert.Contains(t, f.sandboxctl("exits", "--pod", "job"), " 42 ")
-		f.must(f.Helm("uninstall", "sandbox", "--cascade", "foreground", "--wait"))
+		f.uninstall()
 		// A pod that ended under the shim can go without it.
 		f.kubectl("delete", "pod", "job")
 		f.AwaitPhase("bystander", "Running")
@@ -274,14 +194,71 @@ func TestChart(t *testing.T) {
 	})
 }
 
-type server struct {
-	Pid     int
-	Version string
+// The commands are those of that release's docs. With --reuse-values, Helm gives the new templates none of their defaults.
+func TestChartUpgradesTheLastRelease(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "containerd", "runc", lastRelease, olderRelease)
+	config := f.Output("cat", f.ConfigPath())
+
+	f.step("install", func(t *testing.T, f fleet) {
+		f.upgrade(lastRelease, "defaultRuntime=true", "maxUnavailable=10%", "podAnnotations.team=nodes", "resources.limits.memory=256Mi",
+			`nodeSelector.kubernetes\.io/hostname=`+kubenode.NodeName)
+		f.awaitRollout()
+		require.Equal(t, underShim, f.run("job", "sandbox", "await go exit 42"))
+		require.Equal(t, lastRelease, f.server().Version)
+	})
+
+	f.step("upgrade", func(t *testing.T, f fleet) {
+		f.reuse(olderRelease, "--reuse-values")
+		assert.Equal(t, olderRelease, f.server().Version)
+		assert.True(t, f.labelled())
+		assert.Equal(t, underStock, f.parentOf(f.ownPod(".metadata.name")))
+		assert.Equal(t, underShim, f.run("service", "", "pause"))
+		f.awaitMetric(f.ownPod(".status.podIP"), `sandbox_shim_tasks{status="running"} 4`)
+		f.Must(f.Trigger("go"))
+		assert.Equal(t, 42, f.AwaitPhase("job", "Failed").Status.ContainerStatuses[0].State.Terminated.ExitCode)
+		assert.Contains(t, f.sandboxctl("exits", "--pod", "default/job"), " 42 ")
+		assert.Equal(t, 1, f.Marks("job"))
+	})
+
+	f.step("metrics on the node's address, as before", func(_ *testing.T, f fleet) {
+		f.reuse(olderRelease, "--reuse-values", "--set", "hostNetwork=true")
+		f.awaitMetric(kubenode.NodeName, `sandbox_shim_source_up{source="server"} 1`)
+	})
+
+	f.step("removal", func(t *testing.T, f fleet) {
+		f.kubectl("delete", "pods", "job", "service")
+		f.reuse(olderRelease, "--reuse-values", "--set", "state=removed")
+		assert.False(t, f.labelled())
+		assert.NoFileExists(t, f.dropIn())
+		assert.Equal(t, config, f.Output("cat", f.ConfigPath()))
+		f.uninstall()
+	})
 }
 
-func (f fleet) server() server {
-	f.T.Helper()
-	var status struct{ Server server }
-	f.Must(json.Unmarshal([]byte(f.sandboxctl("status", "--json")), &status))
-	return status.Server
+// containerd 1.7 has only the handlers that its file names, and on a node with GPUs that may not be runc.
+func TestChartOnANodeWithoutRunc(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "containerd-1.7", "nvidia", lastRelease, olderRelease)
+	f.Must(os.Symlink(filepath.Join(harness.ToolsDir(), underStock+"-1.7"), filepath.Join(f.BinDir(), underStock)))
+
+	f.step("the last release's pod cannot start", func(_ *testing.T, f fleet) {
+		f.upgrade(lastRelease, "defaultRuntime=true")
+		f.Eventually("the kubelet says why", func() bool { return strings.Contains(f.kubectl("get", "events"), `no runtime for "runc"`) })
+	})
+
+	f.step("an upgrade installs", func(t *testing.T, f fleet) {
+		f.reuse(olderRelease, "--reset-then-reuse-values")
+		assert.True(t, f.labelled())
+		assert.Equal(t, underShim, f.run("service", "", "pause"))
+	})
+
+	f.step("removal, by a pod that begins under the shim", func(t *testing.T, f fleet) {
+		f.kubectl("delete", "pod", "service")
+		f.reuse(olderRelease, "--reset-then-reuse-values", "--set", "state=removed")
+		assert.False(t, f.labelled())
+		assert.NoFileExists(t, filepath.Join(f.BinDir(), version.ShimBinary))
+		assert.Equal(t, underStock+"-1.7", f.run("replacement", "", "pause"))
+		f.uninstall()
+	})
 }

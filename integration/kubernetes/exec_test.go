@@ -19,7 +19,7 @@ import (
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
 	"github.com/sandboxshim/sandboxshim/integration/internal/kubenode"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 func TestExecAndAttach(t *testing.T) {

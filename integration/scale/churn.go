@@ -41,25 +41,32 @@ func measureExecs(ctx context.Context, n *harness.Node, execs int) error {
 		func(done int) error { return printChurn(n, done) })
 }
 
-// measureCalls talks to the shims directly, as containerd does: on one connection that stays.
-func measureCalls(ctx context.Context, n *harness.Node, calls int) error {
-	shims := map[string]*harness.Shim{}
+// dialBothShims starts the containers "ours" and "stock". It talks to their shims as containerd does:
+// on one connection that stays. The caller closes those, even after an error.
+func dialBothShims(ctx context.Context, n *harness.Node) (shims map[string]*harness.Shim, stock harness.Process, _ error) {
+	shims = map[string]*harness.Shim{}
 	for id, runtime := range map[string]string{"ours": "", "stock": harness.StockRuntime} {
 		if _, err := startIdle(ctx, n, id, runtime); err != nil {
-			return err
+			return shims, stock, err
 		}
 		shim, err := n.DialShim(id)
 		if err != nil {
-			return err
+			return shims, stock, err
 		}
-		defer shim.Close()
 		shims[id] = shim
 	}
-	stock, err := shims["stock"].Connect(ctx, &taskapi.ConnectRequest{ID: "stock"})
+	connected, err := shims["stock"].Connect(ctx, &taskapi.ConnectRequest{ID: "stock"})
+	return shims, harness.Process{Pid: int(connected.GetShimPid())}, err
+}
+
+func measureCalls(ctx context.Context, n *harness.Node, calls int) error {
+	shims, stock, err := dialBothShims(ctx, n)
+	for _, shim := range shims {
+		defer shim.Close()
+	}
 	if err != nil {
 		return err
 	}
-
 	printHeader(fmt.Sprintf("State calls on one connection, %d at once. The keeper answers those itself, so ours also gets a Pids for every tenth:", callers),
 		append(append([]string{"Calls"}, churnColumns...), "Stock shim: anonymous memory, KiB")...)
 	return inStages(calls, churnStages, func(from, to int) error {
@@ -74,7 +81,7 @@ func measureCalls(ctx context.Context, n *harness.Node, calls int) error {
 			return err
 		})
 	}, func(done int) error {
-		theirs, err := usageOf(n, harness.Process{Pid: int(stock.GetShimPid())})
+		theirs, err := usageOf(n, stock)
 		return errors.Join(err, printChurn(n, done, theirs.anonymousKiB))
 	})
 }

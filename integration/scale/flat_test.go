@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandboxshim/sandboxshim/integration/internal/harness"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
 )
 
 func parallelNode(t *testing.T) *harness.Fixture {

@@ -23,9 +23,10 @@ func main() {
 	idle := flag.Duration("idle", 2*time.Minute, "how long to watch them idle; Go collects garbage at least every 2m")
 	execs := flag.Int("execs", 5000, "execs in one container; 0 leaves that part out")
 	calls := flag.Int("calls", 1_000_000, "State calls on one connection; 0 leaves that part out")
+	waits := flag.Int("waits", 20_000, "canceled Waits for one task; 0 leaves that part out")
 	flood := flag.Int("flood", 8000, "Exec calls in one pod while its neighbours exit; 0 leaves that part out")
 	flag.Parse()
-	if flag.NArg() > 0 || min(*containers, *execs, *calls, *flood) < 0 || *idle <= 0 {
+	if flag.NArg() > 0 || min(*containers, *execs, *calls, *waits, *flood) < 0 || *idle <= 0 {
 		fmt.Fprintln(os.Stderr, "scale: counts cannot be negative, -idle must be positive, and there are no arguments: see -help")
 		os.Exit(2)
 	}
@@ -43,6 +44,9 @@ func main() {
 	}
 	if err == nil && *calls > 0 {
 		err = measureTTRPC(ctx, *calls)
+	}
+	if err == nil && *waits > 0 {
+		err = onNode(ctx, func(ctx context.Context, n *harness.Node) error { return measureWaits(ctx, n, *waits) })
 	}
 	if err == nil && *flood > 0 {
 		err = measureFairness(ctx, *flood)

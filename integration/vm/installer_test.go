@@ -30,6 +30,9 @@ func TestInstallerUnderSystemd(t *testing.T) {
 		mv bin/containerd-shim-sandbox-* bin/sandbox* $release/bin
 		mv lib/systemd/system/sandbox-* lib/systemd/system/containerd.service.d $release/lib/systemd/system
 		rm -r /etc/systemd/system/sandbox-recover.service.d`)
+	// The trial pod needs the image that CRI takes for pause containers.
+	m.sh(`probe image | ctr -n k8s.io images import - >/dev/null
+		ctr -n k8s.io images tag "$IMAGE" "$(containerd config default | sed -n "s/^ *sandbox = '\(.*\)'$/\1/p")"`)
 	override := func(line string) {
 		m.sh(`printf '[Service]\n%%s\n' '%s' >/run/systemd/system/containerd.service.d/test.conf; systemctl daemon-reload`, line)
 	}
@@ -57,6 +60,12 @@ func TestInstallerUnderSystemd(t *testing.T) {
 	require.Equal(t, "0", code, log)
 	assert.Contains(t, log, "sandbox-recover.service runs before containerd.service")
 
+	// Another tool writes the configuration anew, as at each boot of an EKS node.
+	m.sh(`printf 'version = 3\n' >/etc/containerd/config.toml; systemctl restart containerd`)
+	code, log = m.installer("install")
+	require.Equal(t, "0", code, log)
+	assert.NotRegexp(t, "writing|restarting|daemon-reload", log)
+
 	// Only recover can give containerd this exit.
 	m.sh(`launch job 'await go exit 42'`)
 	m.sh(`pid=%s; keeper=$(ps -o ppid= -p $pid)
@@ -64,13 +73,14 @@ func TestInstallerUnderSystemd(t *testing.T) {
 		kill -KILL $keeper; await ended $keeper
 		systemctl start containerd`, m.pid("job"))
 	code, log = m.installer("remove")
-	require.Equal(t, "1", code, log)
+	require.Equal(t, "5", code, log)
 	assert.Contains(t, log, "the tasks that remain: container test/job")
 	assert.Equal(t, "42", m.remove("job"))
 
 	m.sh(`rm /etc/systemd/system/sandbox-recover.service.d/emulation.conf`)
 	code, log = m.installer("remove")
 	require.Equal(t, "0", code, log)
+	assert.Equal(t, "version = 3", m.sh(`cat /etc/containerd/config.toml; rm /etc/containerd/config.toml`))
 	assert.Equal(t, original, m.sh(files))
 	m.requireNoShims()
 }

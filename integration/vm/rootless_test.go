@@ -42,9 +42,11 @@ func TestRootlessOOMUnderCrun(t *testing.T) {
 	m := newMachine(t)
 	m.sh(`mkdir -p /etc/containerd-shim-sandbox; echo 'binary_name = "crun"' >/etc/containerd-shim-sandbox/config.toml`)
 	m.startRootless()
+	run := func(name string) (id string) {
+		return m.asUser(`nerdctl_run --name %s --memory 32m $IMAGE await %[1]s alloc 128`, name)
+	}
 	// A stopped keeper and server read nothing before the cgroup is gone.
-	end := func(name, how string) ledger.Record {
-		id := m.asUser(`nerdctl_run --name %s --memory 32m $IMAGE await %[1]s alloc 128`, name)
+	end := func(id, name, how string) ledger.Record {
 		pid := m.sh(`pgrep -f '^/workload await %s '`, name)
 		require.Regexp(t, id+`\.scope/container$`, m.sh(`cat /proc/%s/cgroup`, pid))
 		m.sh(`pid=%s; keeper=$(ps -o ppid= -p $pid); scope=/sys/fs/cgroup$(dirname $(cut -d : -f 3 /proc/$pid/cgroup))
@@ -53,8 +55,9 @@ func TestRootlessOOMUnderCrun(t *testing.T) {
 		assert.Equal(t, "137", m.asUser(`nerdctl wait %s; nerdctl rm %[1]s >/dev/null`, name))
 		return m.recordsIn(rootlessRoot)[id]
 	}
-	assert.True(t, end("hog", `touch $SHARED/hog`).OOMKilled)
-	assert.False(t, end("bystander", `kill -KILL $pid`).OOMKilled, "it was killed by hand")
+	bystander := run("bystander")
+	assert.True(t, end(run("hog"), "hog", `touch $SHARED/hog`).OOMKilled)
+	assert.False(t, end(bystander, "bystander", `kill -KILL $pid`).OOMKilled, "it was killed by hand, and only its sibling for lack of memory")
 	m.asUser(`systemctl --user stop containerd`)
 	m.sh(`rm /etc/containerd-shim-sandbox/config.toml`)
 	m.requireNoShims()

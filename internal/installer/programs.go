@@ -12,19 +12,16 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/daemon"
-	"github.com/sandboxshim/sandboxshim/internal/proc"
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/node/discovery"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 )
 
-const (
-	product     = "containerd-shim-sandbox"
-	unitDir     = "/etc/systemd/system"
-	recoverUnit = "sandbox-recover.service"
-	// namedTasks bounds the list in a refusal.
-	namedTasks = 10
-)
+const product = "containerd-shim-sandbox"
+
+// shimPath is the handler's runtime_path.
+func (n *node) shimPath() string { return filepath.Join(n.BinDir, version.ShimBinary) }
 
 // programDir is where the programs really are.
 //
@@ -35,7 +32,7 @@ func (n *node) programDir() string {
 	if !n.Rancher {
 		return n.BinDir
 	}
-	return filepath.Join(n.rancherProgramTree(), strings.TrimSuffix(n.configPath, daemon.RancherConfig), "data/sandbox/bin")
+	return filepath.Join(n.rancherProgramTree(), strings.TrimSuffix(n.containerd.ConfigPath, discovery.RancherConfig), "data/sandbox/bin")
 }
 
 func (n *node) rancherProgramTree() string { return filepath.Join(n.BinDir, "../libexec", product+"@") }
@@ -48,7 +45,7 @@ func (n *node) programs() (files []file, _ error) {
 			return nil, err
 		}
 		path := filepath.Join(n.programDir(), name)
-		files = append(files, file{path: path, content: string(content), mode: 0o755})
+		files = append(files, file{path: path, content: string(content), mode: programMode})
 		if n.Rancher {
 			files = append(files, file{path: filepath.Join(n.BinDir, name), link: path})
 		}
@@ -56,26 +53,23 @@ func (n *node) programs() (files []file, _ error) {
 	return files, nil
 }
 
-func (n *node) installPrograms(ctx context.Context) error {
+// installPrograms returns the programs that it has replaced. New ones stay whatever happens, since pods may come to need them.
+func (n *node) installPrograms(ctx context.Context, programs []file) (replaced []file, _ error) {
 	for _, name := range []string{version.KeeperBinary, version.ShimBinary} {
 		if _, err := run(ctx, filepath.Join(n.Release, "bin", name), "-version"); err != nil {
-			return fmt.Errorf("this release does not run on the node: %w", err)
+			return nil, fmt.Errorf("this release does not run on the node: %w", err)
 		}
-	}
-	programs, err := n.programs()
-	if err != nil {
-		return err
 	}
 	undo, err := apply(programs)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if err := n.upgradeServer(ctx); err != nil {
 		// New pods would get the programs that the server has refused.
 		_, undoErr := apply(undo)
-		return errors.Join(err, undoErr)
+		return nil, errors.Join(err, undoErr)
 	}
-	return nil
+	return slices.DeleteFunc(undo, file.isAbsent), nil
 }
 
 // upgradeServer hands running pods over to the installed shim, unless that serves them already.
@@ -84,8 +78,8 @@ func (n *node) upgradeServer(ctx context.Context) error {
 	if err != nil || status.Server == nil {
 		return err
 	}
-	installed := filepath.Join(n.BinDir, version.ShimBinary)
-	if sameFile(installed, fmt.Sprintf("/proc/%d/exe", status.Server.Pid)) {
+	installed := n.shimPath()
+	if sameFile(installed, proc.Path(status.Server.Pid, "exe")) {
 		return nil
 	}
 	if !sameFile(installed, status.Server.Executable) {
@@ -104,46 +98,10 @@ func sameFile(a, b string) bool {
 	return firstErr == nil && secondErr == nil && os.SameFile(first, second)
 }
 
-func (n *node) removePrograms() error {
-	programs, err := n.programs()
-	if err == nil {
-		_, err = apply(without(programs))
-	}
+func (n *node) removePrograms(programs []file) error {
+	_, err := apply(without(programs))
 	if err == nil && n.Rancher {
 		err = os.RemoveAll(n.rancherProgramTree())
-	}
-	return err
-}
-
-// setUnits adds or removes what has systemd run sandboxctl recover before containerd.
-func (n *node) setUnits(ctx context.Context, wanted bool) error {
-	if n.unit == "" {
-		if wanted {
-			log.Print("containerd is not a service of systemd: see to it that 'sandboxctl recover' runs before it starts")
-		}
-		return nil
-	}
-	shipped := filepath.Join(n.Release, "lib/systemd/system")
-	service, serviceErr := os.ReadFile(filepath.Join(shipped, recoverUnit))
-	order, orderErr := os.ReadFile(filepath.Join(shipped, "containerd.service.d/sandbox-recover.conf"))
-	if err := errors.Join(serviceErr, orderErr); err != nil {
-		return err
-	}
-	places := fmt.Sprintf("[Unit]\nRequiresMountsFor=%[3]q\n\n[Service]\nExecStart=\nExecStart=%[1]q --address %[2]q --root %[3]q recover\n",
-		filepath.Join(n.BinDir, "sandboxctl"), n.Address, n.root)
-	units := []file{
-		{path: filepath.Join(unitDir, recoverUnit), content: string(service), mode: 0o644},
-		{path: filepath.Join(unitDir, recoverUnit+".d/10-installer.conf"), content: places, mode: 0o644},
-		{path: filepath.Join(unitDir, n.unit+".d/sandbox-recover.conf"), content: string(order), mode: 0o644},
-	}
-	// The operator has masked a unit that leads to /dev/null.
-	units = slices.DeleteFunc(units, func(f file) bool { return sameFile(f.path, os.DevNull) })
-	if !wanted {
-		units = without(units)
-	}
-	undo, err := apply(units)
-	if len(undo) > 0 {
-		_, err = run(ctx, "systemctl", "daemon-reload")
 	}
 	return err
 }
@@ -167,46 +125,4 @@ func (n *node) status(ctx context.Context) (status shimStatus, _ error) {
 		err = json.Unmarshal([]byte(text), &status)
 	}
 	return status, err
-}
-
-// requireNoOtherContainerd fails if another containerd, such as Docker's beside k3s, has tasks that use these programs.
-func (n *node) requireNoOtherContainerd() error {
-	pids, err := proc.All()
-	for _, pid := range pids {
-		args := proc.Arguments(pid)
-		at := slices.Index(args, "-address")
-		if at < 1 || at == len(args)-1 || filepath.Base(args[0]) != version.KeeperBinary || sameFile(args[at+1], n.Address) {
-			continue
-		}
-		// A containerd in a container has programs of its own at the same paths.
-		if sameFile(fmt.Sprintf("/proc/%d/root%s", pid, filepath.Dir(args[0])), n.programDir()) {
-			return fmt.Errorf("the shim stays, since the containerd at %s has tasks with it too; delete them", args[at+1])
-		}
-	}
-	return err
-}
-
-func (n *node) requireNoTasks(ctx context.Context) error {
-	status, err := n.status(ctx)
-	if err != nil {
-		return fmt.Errorf("cannot tell whether tasks remain: %w", err)
-	}
-	var owners []string
-	for _, keeper := range status.Keepers {
-		for _, task := range keeper.Tasks {
-			if task.PodName != "" {
-				owners = append(owners, "pod "+task.PodNamespace+"/"+task.PodName)
-			} else {
-				owners = append(owners, "container "+keeper.Namespace+"/"+task.ID)
-			}
-		}
-	}
-	if len(owners) == 0 {
-		return nil
-	}
-	slices.Sort(owners)
-	if owners = slices.Compact(owners); len(owners) > namedTasks {
-		owners = append(owners[:namedTasks], fmt.Sprintf("and %d more", len(owners)-namedTasks))
-	}
-	return fmt.Errorf("the shim stays, since containerd needs it for the tasks that remain: %s; delete or replace them", strings.Join(owners, ", "))
 }

@@ -46,6 +46,6 @@ func TestManualHasEveryKeyAndItsDefault(t *testing.T) {
 	}
 	forCRI := regexp.MustCompile("`(\"\\w+\")` under CRI").FindStringSubmatch(page)
 	require.NotNil(t, forCRI)
-	require.NoError(t, decode([]byte("limit = "+forCRI[1]), []key{{name: "limit", set: size(&documented.CRISpoolLimit)}}))
+	require.NoError(t, decode([]byte("limit = "+forCRI[1]), []key{{name: "limit", set: size(&documented.SmallSpoolLimit)}}))
 	assert.Equal(t, Default(), documented)
 }

@@ -10,7 +10,7 @@ import (
 
 	"github.com/pelletier/go-toml/v2"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 )
 
 // A key is one setting, bound to the field that it fills.
@@ -39,7 +39,7 @@ func (s *Settings) nodeKeys() []key {
 		}},
 		{name: "spool_limit", set: func(value any) error {
 			err := size(&s.SpoolLimit)(value)
-			s.CRISpoolLimit = s.SpoolLimit
+			s.SmallSpoolLimit = s.SpoolLimit
 			return err
 		}},
 		{name: "spool_total_limit", set: size(&s.SpoolTotalLimit)},

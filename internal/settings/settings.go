@@ -37,8 +37,8 @@ type Settings struct {
 	// LedgerWait, if set, shortens the time for which a client is kept waiting for the ledger's disk.
 	LedgerWait time.Duration
 	// SpoolLimit is how many unread bytes are kept for one output stream.
-	// CRISpoolLimit is the same for a stream that CRI reads. Only their defaults differ.
-	SpoolLimit, CRISpoolLimit int64
+	// SmallSpoolLimit is the same for a stream that CRI or dockerd reads. Only their defaults differ.
+	SpoolLimit, SmallSpoolLimit int64
 	// SpoolTotalLimit is how many are kept for all streams together.
 	SpoolTotalLimit int64
 	// SpoolMinFree is the free space that spools leave. Zero leaves the choice to MinFree.
@@ -71,7 +71,8 @@ func Default() Settings {
 		LedgerMaxRuns: 50_000,
 		SpoolLimit:    64 << 20,
 		// A backlog lands in a pod's log at once, and the kubelet evicts a pod whose logs exceed its storage limit.
-		CRISpoolLimit:   4 << 20,
+		// dockerd gives its log driver 30 s for the backlog of a container that it has killed.
+		SmallSpoolLimit: 4 << 20,
 		SpoolTotalLimit: 1 << 30,
 	}
 }
@@ -92,9 +93,18 @@ func Load(path string) (Settings, error) {
 	if err != nil {
 		return Default(), fmt.Errorf("read settings: %w", err)
 	}
+	s, err := Parse(data)
+	if err != nil {
+		err = fmt.Errorf("settings file %s: %w", path, err)
+	}
+	return s, err
+}
+
+// Parse reads the content of a settings file. With an error it returns the defaults.
+func Parse(data []byte) (Settings, error) {
 	s := Default()
 	if err := decode(data, s.keys()); err != nil {
-		return Default(), fmt.Errorf("settings file %s: %w", path, err)
+		return Default(), err
 	}
 	return s, nil
 }

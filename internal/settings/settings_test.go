@@ -71,7 +71,7 @@ func mapKeys(document string, f func(string) string) string {
 
 func TestLoadSpellings(t *testing.T) {
 	want := Settings{Runtime: everyOption(), LedgerDir: "/var/ledger", LedgerMaxAge: 168 * time.Hour, LedgerMaxRuns: 1000, SpoolLimit: 1 << 30}
-	want.CRISpoolLimit, want.SpoolTotalLimit, want.SpoolMinFree, want.LedgerWait = 1<<30, 2<<30, 3<<30, 20*time.Millisecond
+	want.SmallSpoolLimit, want.SpoolTotalLimit, want.SpoolMinFree, want.LedgerWait = 1<<30, 2<<30, 3<<30, 20*time.Millisecond
 	for name, content := range map[string]string{
 		"ours":             ourSpelling + nodeWide,
 		"runc's":           runcSpelling + nodeWide,
@@ -90,7 +90,7 @@ func TestLoadSpellings(t *testing.T) {
 }
 
 func TestLoadDefaults(t *testing.T) {
-	want := Settings{LedgerMaxAge: 720 * time.Hour, LedgerMaxRuns: 50000, SpoolLimit: 67108864, CRISpoolLimit: 4194304, SpoolTotalLimit: 1073741824}
+	want := Settings{LedgerMaxAge: 720 * time.Hour, LedgerMaxRuns: 50000, SpoolLimit: 67108864, SmallSpoolLimit: 4194304, SpoolTotalLimit: 1073741824}
 	for _, path := range []string{write(t, ""), write(t, "\ufeff# nothing\r\n"), os.DevNull, filepath.Join(t.TempDir(), "absent")} {
 		got, err := loadIfPresent(path)
 		require.NoError(t, err)

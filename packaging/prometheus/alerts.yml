@@ -21,6 +21,13 @@ groups:
         annotations:
           summary: Pods on {{ $labels.instance }} have no server, so calls to them wait.
           action: Run 'sandboxctl doctor', and follow its remedy.
+      - alert: SandboxShimRefusingCreates
+        # The cause "container" is mostly a user's mistake, such as a missing program.
+        expr: increase(sandbox_shim_refused_creates_total{cause!="container"}[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The shim on {{ $labels.instance }} refuses new containers, with the cause {{ $labels.cause }}.
+          action: Run 'sandboxctl doctor'. The error itself is in the pod's events and in containerd's log.
       - alert: SandboxShimEventsUndelivered
         expr: sandbox_shim_oldest_undelivered_event_age_seconds > 300
         labels: {severity: warning}
@@ -39,7 +46,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The ledger on {{ $labels.instance }} does not take exits, so a reboot would lose them.
+          summary: The ledger on {{ $labels.instance }} cannot be written. Containers run all the same, but a reboot would lose their records.
           action: Repair the disk that 'sandboxctl doctor' names. The shim keeps trying.
       - alert: SandboxShimLedgerDamaged
         expr: sandbox_shim_ledger_faults{kind=~"unreadable|set_aside"} > 0
@@ -48,6 +55,13 @@ groups:
         annotations:
           summary: The ledger on {{ $labels.instance }} has damaged records.
           action: Check the disk, then delete the files that 'sandboxctl doctor' names and those in the ledger's damaged directory.
+      - alert: SandboxShimHandlerMissing
+        expr: sandbox_shim_handler_missing > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: containerd on {{ $labels.instance }} has lost the shim's handler. Pods that name it cannot start, and fail their exec probes.
+          action: Delete the chart's pod on that node, which puts the handler back. Then find the tool that rewrote containerd's configuration.
       - alert: SandboxShimMetricsIncomplete
         expr: sandbox_shim_source_up == 0
         for: 10m

@@ -6,8 +6,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/frames"
 )
 
@@ -17,6 +17,8 @@ type client struct {
 	requests   int
 	onlyMethod string // the method of all its requests so far, if they have the same
 	done       bool   // it no longer holds the keeper
+	refused    bool   // a call has failed for lack of a server
+	polls      map[question]*call
 }
 
 func (c *client) respond(stream uint32, response []byte) {
@@ -27,10 +29,10 @@ func (c *client) respond(stream uint32, response []byte) {
 type call struct {
 	wire.Call
 	client   *client
-	stream   uint32
-	deadline time.Time
+	caller   caller
 	longPoll bool
-	sent     bool // to any server
+	others   []caller // who share a long poll
+	sent     bool     // to any server
 	steps    map[string]*step
 }
 
@@ -109,8 +111,10 @@ func (k *keeper) handleRequest(c *client, req *frames.Request) bool {
 		if rule.ChecksServer {
 			k.checkServer()
 		}
+	} else if rule.LongPoll {
+		k.poll(c, method, req)
 	} else {
-		k.forward(c, method, rule.LongPoll, req)
+		k.forward(c, method, false, req)
 	}
 	return true
 }
@@ -126,28 +130,26 @@ func (k *keeper) ruleFor(method, onlyMethod string) wire.MethodRule {
 	return wire.MethodRule{}
 }
 
-func (k *keeper) forward(c *client, method string, longPoll bool, req *frames.Request) {
+func (k *keeper) forward(c *client, method string, longPoll bool, req *frames.Request) *call {
 	k.lastCall++
 	pending := k.newCall()
 	*pending = call{
 		Call:     wire.Call{ID: k.lastCall, Service: k.names.intern(req.Service), Method: method, Payload: append(pending.Payload, req.Payload...)},
 		longPoll: longPoll,
 		client:   c,
-		stream:   req.Stream,
-	}
-	if req.Timeout != 0 {
-		pending.deadline = time.Now().Add(req.Timeout)
+		caller:   callerOf(req),
 	}
 	k.calls[pending.ID] = pending
 	k.sendCall(pending)
+	return pending
 }
 
 func (k *keeper) sendCall(c *call) {
 	if k.link == nil {
 		return
 	}
-	if !c.deadline.IsZero() {
-		c.Timeout = max(time.Until(c.deadline), 1)
+	if !c.caller.deadline.IsZero() && !c.longPoll {
+		c.Timeout = max(time.Until(c.caller.deadline), 1)
 	}
 	c.sent = true
 	k.report(&c.Call)
@@ -159,8 +161,14 @@ func (k *keeper) finishCall(id uint64, response []byte) {
 		return
 	}
 	delete(k.calls, id)
+	if c.longPoll {
+		delete(c.client.polls, question{c.Method, string(c.Payload)})
+	}
 	if !c.Abandoned {
-		c.client.respond(c.stream, response)
+		c.client.respond(c.caller.stream, response)
+		for _, other := range c.others {
+			c.client.respond(other.stream, response)
+		}
 	}
 	k.recycle(c, response)
 }

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 )
 
@@ -42,6 +42,10 @@ func (k *keeper) runCommand(m *wire.Run, stdio [3]*os.File, cancel <-chan struct
 		}
 		capture = os.NewFile(uintptr(fd), "output")
 		defer capture.Close()
+		// The runtime opens its output again for its log, and neither writer must overwrite the other.
+		if _, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, unix.O_APPEND); err != nil {
+			return resultOf(os.NewSyscallError("fcntl", err))
+		}
 		stdio = [3]*os.File{null, capture, capture}
 	}
 	if m.Timeout > 0 {

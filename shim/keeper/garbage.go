@@ -3,7 +3,7 @@ package keeper
 import (
 	"runtime/debug"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 )
 
 // The tables of Go's collector are larger than the rest of a keeper. The first few

@@ -14,11 +14,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/version"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 // listenerFD is the socket that the shim's start command passes.
@@ -28,6 +29,7 @@ type keeper struct {
 	hello     wire.Hello
 	serverDir rendezvous.Dir
 	reaper    *child.Reaper
+	specTurn  chan struct{} // held by the launch that is in writeSpec
 
 	// mu guards the rest, and the mutable fields of clients, calls, processes and links.
 	mu     sync.Mutex
@@ -67,6 +69,7 @@ func Main(args []string) int {
 		records:   map[string][]byte{},
 		answers:   map[question]answer{},
 		processes: map[string]*process{},
+		specTurn:  make(chan struct{}, 1),
 	}
 	flags := flag.NewFlagSet(version.KeeperBinary, flag.ContinueOnError)
 	flags.StringVar(&k.hello.Namespace, "namespace", "", "containerd namespace of the pod")
@@ -86,13 +89,16 @@ func Main(args []string) int {
 	if server := os.Getenv(wire.ServerEnv); k.hello.Socket != "" && *address != "" && server != "" {
 		err = k.run(*address, strings.Split(server, "\n"))
 	}
-	logf("%v", err)
+	stderr.Printf("%v", err)
 	return 1
 }
 
 // run returns only if the keeper cannot start.
 func (k *keeper) run(address string, serverArgv []string) error {
 	k.limitGarbage()
+	if !awaitBind() {
+		return errors.New("the start command has ended without making the socket")
+	}
 	listener, err := unixsock.Inherit(listenerFD)
 	if err != nil {
 		return err
@@ -118,16 +124,24 @@ func (k *keeper) run(address string, serverArgv []string) error {
 	for {
 		select {
 		case <-exits:
+			// A SIGTERM goes before the exits that it may have caused.
+			for len(requests) > 0 {
+				k.handleSignal(<-requests)
+			}
 			k.reaper.Reap()
 		case sig := <-requests:
-			switch sig {
-			case unix.SIGUSR1:
-				stacks := make([]byte, 60<<10)
-				logf("goroutines:\n%s", stacks[:runtime.Stack(stacks, true)])
-			case unix.SIGTERM, unix.SIGINT:
-				go k.handleSIGTERM()
-			}
+			k.handleSignal(sig)
 		}
+	}
+}
+
+func (k *keeper) handleSignal(sig os.Signal) {
+	switch sig {
+	case unix.SIGUSR1:
+		stacks := make([]byte, 60<<10)
+		stderr.Printf("goroutines:\n%s", stacks[:runtime.Stack(stacks, true)])
+	case unix.SIGTERM, unix.SIGINT:
+		k.handleSIGTERM()
 	}
 }
 
@@ -169,10 +183,4 @@ func childEnv() []string {
 		return name == "NOTIFY_SOCKET" || name == "GOMAXPROCS" || name == wire.ServerEnv
 	})
 	return append(env, "GOMAXPROCS=2")
-}
-
-// logf writes to the bundle's log FIFO. It bypasses os.Stderr, which would wait
-// for a reader.
-func logf(format string, args ...any) {
-	_, _ = unix.Write(unix.Stderr, fmt.Appendf(nil, version.KeeperBinary+": "+format+"\n", args...))
 }

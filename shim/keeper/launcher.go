@@ -11,10 +11,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 // launcher finds the server, or starts one.
@@ -30,8 +32,9 @@ type launcher struct {
 	starts   int          // since that server
 	started  *child.Child // by the last connect
 
-	// Since when the lock has been held without a socket, and the pid announced then.
+	// Since when the lock has been held without a socket, and the directory and announced pid of that time.
 	unreachableSince time.Time
+	unreachableDir   rendezvous.Inode
 	unreachablePid   int
 }
 
@@ -47,22 +50,34 @@ func (l *launcher) connect() (*os.File, error) {
 	return conn, err
 }
 
-// replaceIfUnreachable kills a server that has held the lock for too long without
-// a socket. It returns why there is no connection for now.
+// replaceIfUnreachable kills a server that has held the lock for too long without a socket.
+// If that does not free the lock, it replaces the directory. It returns why there is no connection for now.
 func (l *launcher) replaceIfUnreachable() error {
+	dir := l.dir.Inode()
 	pid, _ := l.dir.Pid()
-	if l.unreachableSince.IsZero() || pid != l.unreachablePid {
-		l.unreachableSince, l.unreachablePid = time.Now(), pid
+	if l.unreachableSince.IsZero() || pid != l.unreachablePid || dir != l.unreachableDir {
+		l.unreachableSince, l.unreachableDir, l.unreachablePid = time.Now(), dir, pid
 	}
-	if time.Since(l.unreachableSince) < limits.MissingSocket {
-		return rendezvous.ErrClaimed
+	switch held := time.Since(l.unreachableSince); {
+	case held > limits.AsleepBeats*limits.Heartbeat:
+		if err := replaceDirectory(l.dir, dir); err != nil {
+			return err
+		}
+	case held > limits.StoppedBeats*limits.Heartbeat && l.dir.Kill(pid) == nil:
+		stderr.Printf("killed the server (pid %d), which had no socket", pid)
 	}
-	problem := fmt.Sprintf("a process holds the lock of %s, but nothing listens there", l.dir)
-	if err := l.dir.Kill(pid); err != nil {
-		return fmt.Errorf("%s, and it cannot be replaced: %w", problem, err)
+	return rendezvous.ErrClaimed
+}
+
+func replaceDirectory(dir rendezvous.Dir, stuck rendezvous.Inode) error {
+	replaced, err := dir.Replace(stuck)
+	if err != nil {
+		return fmt.Errorf("a process holds the server's lock but does not serve: %w", err)
 	}
-	logf("killed the server (pid %d), which had no socket", pid)
-	return fmt.Errorf("%s: process %d was killed and has not ended", problem, pid)
+	if replaced {
+		stderr.Printf("a process held the lock of %s but did not serve, so the directory has been replaced", dir)
+	}
+	return nil
 }
 
 func (l *launcher) dialOrStart() (*os.File, error) {
@@ -88,13 +103,13 @@ func (l *launcher) start(lock, listener *os.File) error {
 		return err
 	}
 	defer null.Close()
-	stderr := null
+	errorLog := null
 	if log, err := l.dir.OpenLog(); err == nil {
 		defer log.Close()
-		stderr = log
+		errorLog = log
 	}
 	files := []uintptr{
-		null.Fd(), null.Fd(), stderr.Fd(),
+		null.Fd(), null.Fd(), errorLog.Fd(),
 		rendezvous.LockFD:     lock.Fd(),
 		rendezvous.ListenerFD: unixsock.Descriptor(listener),
 	}
@@ -102,13 +117,13 @@ func (l *launcher) start(lock, listener *os.File) error {
 	// Every fourth try goes to the installed executable, in case the last good one no longer works.
 	path := l.argv[0]
 	if l.starts++; l.lastGood != nil && l.starts%4 != 0 {
-		path = procPath(os.Getpid(), "fd/"+strconv.Itoa(int(l.lastGood.Fd())))
+		path = proc.Path(os.Getpid(), "fd/"+strconv.Itoa(int(l.lastGood.Fd())))
 	}
 	l.started, err = l.reaper.Start(path, l.argv, &syscall.ProcAttr{
 		Dir: "/", Env: l.env, Files: files, Sys: &syscall.SysProcAttr{Setsid: true},
 	}, nil)
 	if err == nil {
-		_ = l.dir.Announce(l.started.Pid)
+		_ = rendezvous.Announce(lock, l.started.Pid)
 	}
 	return err
 }
@@ -119,7 +134,7 @@ func (l *launcher) noteWorking(pid int) {
 	l.starts = 0
 	exe, err := openServerExecutable(pid, l.dir)
 	if err != nil {
-		logf("cannot keep the server's executable for a restart: %v", err)
+		stderr.Printf("cannot keep the server's executable for a restart: %v", err)
 		return
 	}
 	_ = l.lastGood.Close()
@@ -135,7 +150,7 @@ func (l *launcher) explainFailure() (ownFault bool, _ error) {
 		case <-l.started.Done:
 			reason = fmt.Sprintf("%s ended with wait status %#x", l.argv[0], int(l.started.Exit.Status))
 			ownFault = l.started.Exit.Status.Signal() != unix.SIGKILL
-		case <-time.After(limits.MinRetry):
+		case <-time.After(limits.Checks().Longest()):
 		}
 	}
 	if log, _ := readTail(l.dir.Log(), 512); len(log) > 0 {
@@ -161,9 +176,10 @@ func awaitExit(pid int) {
 		return n > 0
 	}
 	began := time.Now()
-	for wait := limits.ServerExitCheck; time.Since(began) < limits.ServerExit; wait *= 2 {
-		_ = pidfd.SetReadDeadline(began.Add(min(wait, limits.ServerExit)))
-		if err := raw.Read(exited); !errors.Is(err, os.ErrDeadlineExceeded) || readThreadStates(pid).stuck() {
+	checks := limits.ServerExit()
+	for time.Since(began) < checks.Longest() {
+		_ = pidfd.SetReadDeadline(began.Add(checks.Next()))
+		if err := raw.Read(exited); !errors.Is(err, os.ErrDeadlineExceeded) || proc.Threads(pid).Stuck() {
 			return
 		}
 	}

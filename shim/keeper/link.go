@@ -1,6 +1,7 @@
 package keeper
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -10,11 +11,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/refusal"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/frames"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 const (
@@ -29,6 +33,7 @@ const (
 type link struct {
 	conn   *os.File
 	sender *wire.Sender
+	dir    rendezvous.Inode // of the directory that had the socket
 
 	// Guarded by the keeper's mutex.
 	pid    int   // zero until Welcome
@@ -38,19 +43,18 @@ type link struct {
 
 // keepLinked connects to a server, and to the next when that connection ends.
 func (k *keeper) keepLinked(servers *launcher) {
-	pause := limits.MinRetry
+	pauses := limits.Reconnects()
 	for {
 		began := time.Now()
 		pid := k.serveNextServer(servers)
-		if time.Since(began) > limits.MaxRetry {
-			pause = limits.MinRetry
+		if time.Since(began) > limits.ServerStarts().Longest() {
+			pauses.Reset()
 		}
-		if isDying(pid) {
+		if proc.Dying(pid) {
 			awaitExit(pid)
 		} else if unix.Kill(pid, 0) == nil {
 			// The server has closed this connection on purpose, and may do so again.
-			time.Sleep(pause)
-			pause = min(2*pause, limits.MaxReconnectPause)
+			time.Sleep(pauses.Next())
 		}
 	}
 }
@@ -58,11 +62,14 @@ func (k *keeper) keepLinked(servers *launcher) {
 // serveNextServer tries servers until one takes the pod on. It returns that
 // server's pid when the connection has ended.
 func (k *keeper) serveNextServer(servers *launcher) int {
-	for failures, retry := 0, limits.MinRetry; ; retry = min(2*retry, limits.MaxRetry) {
+	pauses := limits.ServerStarts()
+	for failures := 0; ; {
 		limit := giveUpAfter
+		// Looking afterwards could pair an old server's socket with a new server's directory.
+		dir := servers.dir.Inode()
 		conn, err := servers.connect()
 		if err == nil {
-			l := &link{conn: conn, sender: wire.NewSender(conn)}
+			l := &link{conn: conn, sender: wire.NewSender(conn), dir: cmp.Or(dir, servers.dir.Inode())}
 			if k.serveLink(l, servers); l.pid != 0 {
 				return l.pid
 			}
@@ -79,7 +86,7 @@ func (k *keeper) serveNextServer(servers *launcher) int {
 				k.serverUnavailable(err)
 			}
 		}
-		time.Sleep(retry)
+		time.Sleep(pauses.Next())
 	}
 }
 
@@ -163,13 +170,18 @@ func (k *keeper) report(m wire.Message) {
 // they wait on, because containerd takes some failed calls for the task's exit.
 func (k *keeper) serverUnavailable(cause error) {
 	message := fmt.Sprintf("the shim's server does not start: %v", cause)
-	logf("%s", message)
+	stderr.Printf("%s", message)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if len(k.records) > 0 {
 		return
 	}
-	for id := range k.calls {
+	for id, c := range k.calls {
+		// A connection is for one task. Its later calls only clean up.
+		if !c.client.refused {
+			c.client.refused = true
+			refusal.Count(k.serverDir, refusal.Server)
+		}
 		k.finishCall(id, frames.Failure(frames.Unavailable, message))
 	}
 	k.leaveIfUnused()

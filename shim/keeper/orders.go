@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/descriptors"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/descriptors"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
@@ -75,6 +75,12 @@ func (k *keeper) handleOrder(l *link, frame wire.Frame) {
 	case *wire.Relisten:
 		k.replyAfter(reply, k.relisten)
 		return
+	case *wire.CheckShutdown:
+		k.replyAfter(reply, func() error {
+			k.checkShutdown(m.InUnit)
+			return nil
+		})
+		return
 	case *wire.Release:
 		if p := k.processes[m.Process]; p != nil {
 			k.release(p, reply)
@@ -140,7 +146,9 @@ func (k *keeper) handleOrder(l *link, frame wire.Frame) {
 		}
 	case *wire.Seal:
 		if p := k.processes[m.Process]; p != nil {
-			p.stdio.Seal()
+			if p.stdio.Seal(); m.CutAfter > 0 {
+				p.stdio.LimitSpools(m.CutAfter)
+			}
 		}
 	case *wire.Measure:
 		for _, p := range k.processes {

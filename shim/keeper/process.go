@@ -9,10 +9,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/descriptors"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/descriptors"
+	"github.com/sandboxshim/sandboxshim/internal/sys/mountpin"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stdio"
 )
 
@@ -26,6 +28,7 @@ type process struct {
 	journal string
 	child   *child.Child
 	stdio   *stdio.Set
+	unpin   func()
 
 	// Guarded by the keeper's mutex.
 	samples []string
@@ -56,6 +59,10 @@ func (k *keeper) hasExited(name string) bool {
 
 // launch has the runtime create a process, and adopts it.
 func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
+	// After a failure here the server may try again, so the client's streams must not have been opened and closed.
+	if result := k.writeSpec(m, cancel); result.Fault != wire.FaultNone {
+		return result
+	}
 	defer func() {
 		for _, path := range m.Temporary {
 			_ = os.Remove(path)
@@ -68,7 +75,7 @@ func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
 	if err != nil {
 		return resultOf(err)
 	}
-	p := &process{name: m.Process, journal: m.Journal, stdio: streams}
+	p := &process{name: m.Process, journal: m.Journal, stdio: streams, unpin: mountpin.Hold(m.Pin)}
 
 	watch := k.reaper.Watch()
 	defer watch.Close()
@@ -103,6 +110,7 @@ func (k *keeper) launch(m *wire.Launch, cancel <-chan struct{}) wire.Result {
 	}
 	if !succeeded || err != nil || k.calls[m.Run.Call] == nil {
 		k.startJob(func() {
+			p.unpin()
 			p.end()
 			p.stdio.Close()
 		})
@@ -136,11 +144,13 @@ func (k *keeper) observe(p *process, exit child.Exit) {
 		Pid:        uint32(exit.Pid),
 		WaitStatus: uint32(exit.Status),
 		UnixNano:   exit.At.UnixNano(),
+		Uptime:     int64(exit.Uptime),
 		CPUTime:    exit.CPUTime,
 		MaxRSS:     exit.MaxRSS,
 	}
 	k.mu.Lock()
 	samples := p.samples
+	exited.MayBeShutdown = k.shutdown.isSuspected()
 	k.mu.Unlock()
 	if len(samples) > 0 {
 		var contents []string
@@ -148,10 +158,10 @@ func (k *keeper) observe(p *process, exit child.Exit) {
 			exited.Samples = contents
 		}
 	}
-	// The journal matters only if the keeper dies before the server has recorded the
-	// exit. So on a stalled disk, reporting the exit is better than waiting.
-	if p.journal != "" && !runAtMost(limits.ExitFile, func() { writeJournal(p.journal, exited) }) {
-		logf("reporting an exit before it is in %s, whose file system has stalled", p.journal)
+	p.writeJournal(exited)
+
+	if p.journal != "" {
+		p.stdio.SaveUnread()
 	}
 
 	k.mu.Lock()
@@ -170,15 +180,22 @@ func readSamples(paths []string) (contents []string) {
 	return contents
 }
 
-func writeJournal(path string, exited *wire.Exited) {
-	if err := os.WriteFile(path, wire.Frame{Message: exited}.Append(nil), 0o600); err != nil && !os.IsNotExist(err) {
-		logf("journal an exit: %v", err)
+// writeJournal does not wait long for a stalled disk. The journal matters only if
+// the keeper dies before the server has recorded the exit, so reporting that is better.
+func (p *process) writeJournal(exited *wire.Exited) {
+	if p.journal != "" && !runAtMost(limits.ExitFile, func() {
+		if err := os.WriteFile(p.journal, wire.Frame{Message: exited}.Append(nil), 0o600); err != nil && !os.IsNotExist(err) {
+			stderr.Printf("journal an exit: %v", err)
+		}
+	}) {
+		stderr.Printf("reporting an exit before it is in %s, whose file system has stalled", p.journal)
 	}
 }
 
 // release forgets a process once its output is out. The caller holds mu.
 func (k *keeper) release(p *process, reply pendingReply) {
 	k.startJob(func() {
+		p.unpin()
 		p.end()
 		k.mu.Lock()
 		delete(k.processes, p.name)

@@ -5,69 +5,18 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 )
-
-// Positions in /proc/PID/stat, counted from the field after the name.
-const (
-	statState   = 0
-	statFlags   = 6
-	statPending = 28
-
-	flagExiting = 0x4 // the kernel's PF_EXITING
-)
-
-func procPath(pid int, entry string) string { return "/proc/" + strconv.Itoa(pid) + "/" + entry }
-
-// readStat returns the fields of a stat file that follow the name, or nil.
-func readStat(path string) []string {
-	stat, _ := os.ReadFile(path)
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	if len(fields) <= statPending {
-		return nil
-	}
-	return fields
-}
-
-// isDying reports whether a process is exiting, or has been killed.
-func isDying(pid int) bool {
-	stat := readStat(procPath(pid, "stat"))
-	if stat == nil {
-		return false
-	}
-	flags, _ := strconv.ParseUint(stat[statFlags], 10, 64)
-	pending, _ := strconv.ParseUint(stat[statPending], 10, 64)
-	return flags&flagExiting != 0 || pending&(1<<(unix.SIGKILL-1)) != 0
-}
-
-// threadStates has a letter for each thread of a process, as ps shows it.
-type threadStates string
-
-func readThreadStates(pid int) (states threadStates) {
-	threads, _ := os.ReadDir(procPath(pid, "task"))
-	for _, thread := range threads {
-		if stat := readStat(procPath(pid, "task/"+thread.Name()+"/stat")); stat != nil {
-			states += threadStates(stat[statState])
-		}
-	}
-	return states
-}
-
-func (s threadStates) runnable() bool { return strings.Contains(string(s), "R") }
-func (s threadStates) stopped() bool  { return strings.Contains(string(s), "T") }
-
-// stuck reports whether the process waits in the kernel, where no signal reaches it.
-func (s threadStates) stuck() bool { return strings.Contains(string(s), "D") && !s.runnable() }
 
 // openServerExecutable opens the executable of process pid, if that process is
 // this user's and holds the lock of dir.
 func openServerExecutable(pid int, dir rendezvous.Dir) (*os.File, error) {
 	// Like a pidfd, the open directory stays with its process if the pid is reused.
-	process, err := os.Open(procPath(pid, ""))
+	process, err := os.Open(proc.Path(pid, ""))
 	if err != nil {
 		return nil, err
 	}

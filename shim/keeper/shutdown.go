@@ -8,8 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 // When the machine shuts down, a keeper leaves as soon as its processes have ended
@@ -26,28 +27,60 @@ type shutdownState struct {
 	// serverReports says that the latest server sends ShuttingDown. One of protocol
 	// version 1 does not, and with that the keeper's own SIGTERM has to do.
 	serverReports bool
+	// judged is closed when the latest SIGTERM has been judged, and is nil from then on.
+	judged chan struct{}
 	// until is when the shutdown turns out to have been none. It is zero outside one.
 	until time.Time
 }
 
+func isRecent(signalled time.Time) bool { return time.Since(signalled) < limits.SignalPair }
+
 // signalsAgree reports whether SIGTERM has gone to both the keeper and the server.
 func (s shutdownState) signalsAgree() bool {
-	recent := func(t time.Time) bool { return !t.IsZero() && time.Since(t) < limits.SignalPair }
-	return recent(s.keeperSignalled) && (recent(s.serverSignalled) || !s.serverReports)
+	return isRecent(s.keeperSignalled) && (isRecent(s.serverSignalled) || !s.serverReports)
 }
 
-// handleSIGTERM may block, so it runs in a goroutine of its own.
+// isSuspected reports whether a shutdown has begun, or a SIGTERM may yet turn out to be one.
+func (s shutdownState) isSuspected() bool {
+	return !s.until.IsZero() || s.judged != nil || isRecent(s.keeperSignalled)
+}
+
+// handleSIGTERM notes the signal, and judges it in the background.
 func (k *keeper) handleSIGTERM() {
-	isSystemd, stopping := k.askSystemd()
+	judged := make(chan struct{})
 	k.mu.Lock()
-	defer k.mu.Unlock()
-	if !isSystemd {
-		k.shutdown.keeperSignalled = time.Now()
-	}
-	if stopping || k.shutdown.signalsAgree() {
+	k.shutdown.judged = judged
+	k.mu.Unlock()
+	go func() {
+		defer close(judged)
+		isSystemd, stopping := k.askSystemd(true)
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		if k.shutdown.judged == judged {
+			k.shutdown.judged = nil
+		}
+		if !isSystemd {
+			k.shutdown.keeperSignalled = time.Now()
+		}
+		if stopping || k.shutdown.signalsAgree() {
+			k.beginShutdown()
+		} else {
+			stderr.Printf("got SIGTERM with no sign of a shutdown so far, and stays for its tasks")
+		}
+	}()
+}
+
+// checkShutdown handles CheckShutdown.
+func (k *keeper) checkShutdown(inUnit bool) {
+	k.mu.Lock()
+	judged, known := k.shutdown.judged, !k.shutdown.until.IsZero()
+	k.mu.Unlock()
+	if judged != nil {
+		<-judged
+	} else if _, stopping := k.askSystemd(inUnit && !known); stopping {
+		k.mu.Lock()
+		defer k.mu.Unlock()
 		k.beginShutdown()
-	} else {
-		logf("got SIGTERM with no sign of a shutdown so far, and stays for its tasks")
 	}
 }
 
@@ -59,14 +92,15 @@ func (k *keeper) handleServerSIGTERM() {
 }
 
 // askSystemd reports whether pid 1 is systemd, and whether it is shutting down.
-func (k *keeper) askSystemd() (isSystemd, stopping bool) {
+// Before the last stage that takes a run of systemctl, which only an early check makes.
+func (k *keeper) askSystemd(early bool) (isSystemd, stopping bool) {
 	name, _ := os.ReadFile("/proc/1/comm")
 	switch string(bytes.TrimSpace(name)) {
 	case "systemd-shutdow": // the last stage, whose name the kernel cuts short
 		return true, true
 	case "systemd":
-		// An earlier stage signals the keeper if it stops the unit or session that the keeper is in.
-		return true, k.systemdState() == "stopping"
+		// An earlier stage stops units and sessions, and the keeper or a container may be in one.
+		return true, early && k.systemdState() == "stopping"
 	default:
 		return false, false
 	}
@@ -86,10 +120,18 @@ func (k *keeper) systemdState() string {
 // beginShutdown starts to watch for the moment to leave. It ends no process. The caller holds mu.
 func (k *keeper) beginShutdown() {
 	if k.shutdown.until.IsZero() {
-		k.report(&wire.Terminating{})
 		go k.leaveOnceAtRest()
 	}
-	k.shutdown.until = time.Now().Add(limits.Shutdown)
+	k.shutdown.until = time.Now().Add(wire.ShutdownLasts)
+	k.report(&wire.Terminating{})
+	// The SIGTERM may have reached a container first.
+	for _, p := range k.processes {
+		if p.exit != nil && p.exit.WaitStatus == 0 && !p.exit.MayBeShutdown && !p.settled {
+			marked := *p.exit
+			marked.MayBeShutdown, p.exit = true, &marked
+			k.startJob(func() { p.writeJournal(&marked) })
+		}
+	}
 }
 
 // leaveOnceAtRest ends the process when two checks in a row find it at rest.
@@ -104,7 +146,7 @@ func (k *keeper) leaveOnceAtRest() {
 		}
 		wasAtRest = atRest
 		k.mu.Unlock()
-		time.Sleep(limits.LastCalls)
+		time.Sleep(limits.Grace)
 		k.mu.Lock()
 	}
 	k.shutdown.until = time.Time{}

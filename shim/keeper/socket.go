@@ -8,7 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 // fileID identifies a file. A socket file's stays unique for as long as its
@@ -31,6 +32,13 @@ type socket struct {
 func (s socket) isAt(path string) bool {
 	file, exists := identify(path)
 	return exists && file == s.file
+}
+
+// awaitBind waits for the start command, which closes the keeper's stdin when it has bound the socket, or dies.
+func awaitBind() bool {
+	_, _ = os.Stdin.Read(make([]byte, 1))
+	listens, _ := unix.GetsockoptInt(listenerFD, unix.SOL_SOCKET, unix.SO_ACCEPTCONN)
+	return listens != 0
 }
 
 // listen serves a listener that was just bound to the keeper's path. The caller holds mu.
@@ -56,7 +64,7 @@ func (k *keeper) repairSocket() {
 	defer k.mu.Unlock()
 	k.startJob(func() {
 		if err := k.relisten(); err != nil {
-			logf("make the socket again: %v", err)
+			stderr.Printf("make the socket again: %v", err)
 		}
 	})
 }
@@ -68,50 +76,26 @@ func (k *keeper) relisten() error {
 		return nil
 	}
 	path := k.hello.Socket
-	dir, err := lockDir(filepath.Dir(path))
-	if err != nil {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	defer dir.Close()
-	if !k.needsSocketFile() { // another call made it meanwhile
+	return unixsock.WithoutStale(path, func() error {
+		if !k.needsSocketFile() { // another call made it meanwhile
+			return nil
+		}
+		listener, err := unixsock.Listen(path)
+		if errors.Is(err, unix.EADDRINUSE) {
+			return fmt.Errorf("another process listens at %s", path)
+		} else if err != nil {
+			return err
+		}
+		file, _ := identify(path)
+		stderr.Printf("made the socket %s again", path)
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.listen(listener, file)
 		return nil
-	}
-	if conn, err := unixsock.Dial(path); err == nil {
-		_ = conn.Close()
-		return fmt.Errorf("another process listens at %s", path)
-	} else if errors.Is(err, unix.ECONNREFUSED) {
-		_ = os.Remove(path)
-	}
-	listener, err := unixsock.Listen(path)
-	if err != nil {
-		return err
-	}
-	file, _ := identify(path)
-	logf("made the socket %s again", path)
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.listen(listener, file)
-	return nil
-}
-
-// lockDir takes the lock under which the shim's start command makes sockets too.
-// Closing the directory releases it.
-func lockDir(path string) (*os.File, error) {
-	if err := os.MkdirAll(path, 0o700); err != nil {
-		return nil, err
-	}
-	dir, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Flock(int(dir.Fd()), unix.LOCK_EX)
-	}
-	if err != nil {
-		_ = dir.Close()
-		return nil, &os.PathError{Op: "lock", Path: path, Err: err}
-	}
-	return dir, nil
+	})
 }
 
 // unlinkSocket removes the socket file, unless the path is another keeper's by now.

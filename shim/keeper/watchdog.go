@@ -1,11 +1,16 @@
 package keeper
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 // watchdog is the state of a link's heartbeat, which runs only while the server
@@ -83,29 +88,41 @@ func (k *keeper) awaitsServer() bool {
 // replaceIfHung judges a server that has been silent for some beats. The pid is
 // zero if the server has not sent Welcome.
 func (k *keeper) replaceIfHung(l *link, pid, beats int) {
-	if pid == 0 {
-		pid, _ = k.serverDir.Pid()
+	welcomed, isSuccessor := pid != 0, false
+	if !welcomed {
+		pid, isSuccessor, _ = k.serverDir.Announced()
+		if k.serverDir.Inode() != l.dir {
+			k.cutLink(l, errors.New("its directory has been replaced")) // The pid is another server's.
+			return
+		}
 	}
-	states := readThreadStates(pid)
-	if states.stuck() && isDying(pid) {
-		// Its end of the connection stays open, although a successor may be serving.
-		k.cutLink(l, fmt.Errorf("process %d was killed but waits in the kernel, as on a frozen file system", pid))
+	states := proc.Threads(pid)
+	dead := errors.Is(unix.Kill(pid, 0), unix.ESRCH) || proc.Dying(pid) && !states.Runnable()
+	if dead && welcomed {
+		// A thread that is stuck in the kernel, or a child, keeps its end of the connection open.
+		k.cutLink(l, fmt.Errorf("process %d has ended, but its connection has not", pid))
 		return
 	}
-	if hung := states.stopped() || beats >= limits.AsleepBeats && !states.runnable() || beats >= limits.BusyBeats; !hung {
+	// A successor that has not taken over gets no credit for being busy.
+	if hung := states.Stopped() || beats >= limits.AsleepBeats && (isSuccessor || !states.Runnable()) || beats >= limits.BusyBeats; !hung {
 		return
 	}
 	time.Sleep(limits.ReadBeforeKill)
 	k.mu.Lock()
-	spoke := l.silentBeats < beats
+	outdated := k.link != l || l.silentBeats < beats
 	k.mu.Unlock()
-	if spoke {
-		return
+	if announced, _ := k.serverDir.Pid(); outdated || !welcomed && announced != pid {
+		return // The server has spoken, or another has taken its place.
 	}
-	if err := k.serverDir.Kill(pid); err == nil {
-		logf("killed the server (pid %d), which did not respond", pid)
+	if !dead && k.serverDir.Kill(pid) == nil {
+		stderr.Printf("killed the server (pid %d), which did not respond", pid)
 		k.cutLink(l, fmt.Errorf("process %d did not respond, and was killed", pid))
+	} else if welcomed {
+		// Whoever has the lock now may be a healthy server. The next connection will show that.
+		k.cutLink(l, fmt.Errorf("process %d did not respond", pid))
+	} else if err := replaceDirectory(k.serverDir, l.dir); err == nil {
+		k.cutLink(l, errors.New("nobody answered on its socket"))
 	} else if beats%limits.BusyBeats == 0 {
-		k.serverUnavailable(fmt.Errorf("it does not respond, and cannot be replaced: %w", err))
+		k.serverUnavailable(err)
 	}
 }

@@ -6,6 +6,7 @@ go 1.26.8
 
 tool (
 	github.com/containerd/containerd/cmd/containerd
+	github.com/containerd/containerd/cmd/containerd-shim-runc-v2
 	github.com/containerd/containerd/cmd/ctr
 )
 

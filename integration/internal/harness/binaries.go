@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // StockRuntime names containerd's own shim.
@@ -31,9 +31,9 @@ func ShimDir() string { return directory("SANDBOX_TEST_SHIM_DIR", "bin/test") }
 // Workload is the path of the test image's program, which also runs outside containers.
 func Workload() string { return helper("workload") }
 
-func helper(name string) string {
-	return filepath.Join(directory("SANDBOX_TEST_HELPER_DIR", "bin/test"), name)
-}
+func helper(name string) string { return filepath.Join(helperDir(), name) }
+
+func helperDir() string { return directory("SANDBOX_TEST_HELPER_DIR", "bin/test") }
 
 // Scaled stretches a time limit by SANDBOX_TEST_SLOWDOWN.
 func Scaled(limit time.Duration) time.Duration {
@@ -74,9 +74,6 @@ func OCIRuntime() (string, error) {
 }
 
 func checkPrerequisites(programs ...string) error {
-	if os.Geteuid() != 0 {
-		return errors.New(`running containers needs root: use sudo env "PATH=$PATH"`)
-	}
 	for _, path := range programs {
 		if _, err := exec.LookPath(path); err != nil {
 			return fmt.Errorf(`%w: run "make test-binaries"`, err)

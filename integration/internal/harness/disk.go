@@ -28,30 +28,53 @@ import (
 //go:embed testdata/ext4.img.bz2
 var emptyExt4 []byte
 
+// emptyOldExt4 was made in the same way, with -I 128. Its inodes have no room for a birth time.
+//
+//go:embed testdata/ext4-small-inodes.img.bz2
+var emptyOldExt4 []byte
+
 // A Disk is a small ext4 file system on a loop device, mounted in a node. It goes away with the node.
 type Disk struct {
 	// Dir is the mount point, in the node.
 	Dir string
 
 	f      *Fixture
+	loop   string
 	device uint64
 }
 
 // NewDisk mounts an empty Disk on a directory, which it creates if needed.
 func (f *Fixture) NewDisk(dir string) *Disk {
 	f.T.Helper()
+	return f.newDisk(dir, emptyExt4)
+}
+
+// NewDiskWithoutBirthTimes is NewDisk with a file system that keeps none.
+func (f *Fixture) NewDiskWithoutBirthTimes(dir string) *Disk {
+	f.T.Helper()
+	return f.newDisk(dir, emptyOldExt4)
+}
+
+func (f *Fixture) newDisk(dir string, compressed []byte) *Disk {
+	f.T.Helper()
 	image, err := os.CreateTemp(f.Dir, "disk")
 	f.Must(err)
-	_, err = io.Copy(image, bzip2.NewReader(bytes.NewReader(emptyExt4)))
+	_, err = io.Copy(image, bzip2.NewReader(bytes.NewReader(compressed)))
 	f.Must(errors.Join(err, image.Close()))
 
 	loop, err := mount.SetupLoop(image.Name(), mount.LoopParams{Autoclear: true})
 	require.NoError(f.T, err, "this test needs loop devices: modprobe loop")
-	defer loop.Close()
+	f.T.Cleanup(func() { _ = loop.Close() }) // Until then the device outlasts a reboot.
 	var stat unix.Stat_t
 	f.Must(unix.Fstat(int(loop.Fd()), &stat))
 	f.Must(f.Mount(loop.Name(), dir, "ext4", 0, ""))
-	return &Disk{Dir: dir, f: f, device: stat.Rdev}
+	return &Disk{Dir: dir, f: f, loop: loop.Name(), device: stat.Rdev}
+}
+
+// Remount mounts the disk again after a reboot.
+func (d *Disk) Remount() {
+	d.f.T.Helper()
+	d.f.Must(d.f.Mount(d.loop, d.Dir, "ext4", 0, ""))
 }
 
 // Freeze makes every change to the disk sleep in the kernel, where not even SIGKILL

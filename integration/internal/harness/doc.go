@@ -1,14 +1,12 @@
-// Package harness runs real containerds for tests, the demo and benchmarks.
+// Package harness adds to package shimtest what our own tests, the demo and the
+// benchmarks need: a record of events, a check for leaks, failpoints, disks and Docker.
 //
-// A [Node] is a private machine: its own pid, mount, network, IPC, UTS and
-// cgroup namespaces, its own /run, an init that reaps orphans, and a private
-// parent for every cgroup. Nothing in it outlives the process that started it,
-// and any number of nodes run side by side. The caller stays outside:
+// The caller stays outside a [Node]:
 //
 //   - Every pid in this package is a pid in the node, as containerd reports them.
-//   - [Node.Dir] has the same path on both sides. Other paths in the node, and
-//     mounts made there, are reached through [Node.HostPath].
-//   - [Node.Command] runs a program in the node, and [Node.Do] a function.
+//   - Node.Dir has the same path on both sides. Other paths in the node, and
+//     mounts made there, are reached through HostPath.
+//   - [Node.Command] runs a program in the node, and Do a function.
 //
 // Programs call [Start] and get errors. Tests call [New], whose [Fixture] fails
 // the test instead, prints the logs of a failed test, and checks for leaks.

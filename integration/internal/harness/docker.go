@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -12,6 +11,10 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/containerd/containerd/v2/core/mount"
+
+	"github.com/sandboxshim/sandboxshim/internal/testnode"
 )
 
 // The Docker daemons' names in ToolsDir.
@@ -31,6 +34,12 @@ type Docker struct {
 	*Fixture
 	program string
 	daemon  *daemon
+}
+
+// A daemon is one run of dockerd.
+type daemon struct {
+	process *os.Process
+	exited  chan struct{}
 }
 
 // DockerState is the part of "docker inspect" that tells how a container is.
@@ -59,7 +68,7 @@ func NewDocker(f *Fixture, name string, config map[string]any) *Docker {
 	maps.Copy(settings, config)
 	content, err := json.Marshal(settings)
 	f.Must(err)
-	f.Must(os.WriteFile(d.configPath(), content, 0o644))
+	f.Must(os.WriteFile(d.DockerdConfig(), content, 0o644))
 	f.T.Cleanup(d.cleanUp)
 	d.StartDockerd()
 
@@ -72,7 +81,8 @@ func NewDocker(f *Fixture, name string, config map[string]any) *Docker {
 	return d
 }
 
-func (d *Docker) configPath() string { return filepath.Join(d.Dir, "daemon.json") }
+// DockerdConfig is its daemon.json.
+func (d *Docker) DockerdConfig() string { return filepath.Join(d.Dir, "daemon.json") }
 
 // DockerdLog is the file that every run of dockerd logs to.
 func (d *Docker) DockerdLog() string { return filepath.Join(d.Dir, "dockerd.log") }
@@ -83,7 +93,7 @@ func (d *Docker) StartDockerd() {
 	log, err := os.OpenFile(d.DockerdLog(), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
 	d.Must(err)
 	defer log.Close()
-	cmd := d.Command(context.Background(), d.program, "--config-file", d.configPath())
+	cmd := d.Command(context.Background(), d.program, "--config-file", d.DockerdConfig())
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	d.Must(cmd.Start())
@@ -152,7 +162,7 @@ func (d *Docker) Inspect(name string) (state DockerState) {
 func (d *Docker) cleanUp() {
 	defer func() {
 		if d.T.Failed() {
-			d.T.Logf("--- %s\n%s", d.DockerdLog(), tail(d.DockerdLog()))
+			d.T.Logf("--- %s\n%s", d.DockerdLog(), testnode.Tail(d.DockerdLog()))
 		}
 	}()
 	if d.T.Failed() {
@@ -170,8 +180,11 @@ func (d *Docker) cleanUp() {
 	}
 	d.StopDockerd(syscall.SIGTERM)
 	d.Must(d.Do(func() error {
-		if err := syscall.Unmount(filepath.Join(d.Dir, "docker"), 0); err != nil && !errors.Is(err, syscall.EINVAL) {
-			return err
+		// dockerd leaves its data directory mounted, and the host's network namespace once a container has used that.
+		for _, path := range []string{filepath.Join(d.Dir, "docker"), dockerExecRoot + "/netns/default"} {
+			if err := mount.UnmountAll(path, 0); err != nil {
+				return err
+			}
 		}
 		return os.RemoveAll(dockerExecRoot)
 	}))

@@ -102,21 +102,31 @@ func (e *Events) sync(ctx context.Context, client *containerd.Client) error {
 	})
 }
 
-// record subscribes as soon as containerd listens. The channel closes when the subscription has ended.
-func (e *Events) record(ctx, life context.Context, client *containerd.Client) (<-chan struct{}, error) {
+// record subscribes as soon as containerd listens. Call stop once containerd has ended.
+func (e *Events) record(client *containerd.Client) (stop func()) {
+	life, end := context.WithCancel(context.Background())
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		request := &eventsapi.SubscribeRequest{Filters: []string{`topic~="^/tasks/"`, `topic=="` + markerTopic + `"`}}
-		stream, err := eventsService(client).Subscribe(life, request, grpc.WaitForReady(true))
-		for err == nil {
-			var envelope *types.Envelope
-			if envelope, err = stream.Recv(); err == nil {
-				e.add(envelope)
+		// The first try may go to a connection whose containerd has just ended. A working one gets at least a marker.
+		for worked := false; !worked && life.Err() == nil; time.Sleep(time.Millisecond) {
+			stream, err := eventsService(client).Subscribe(life, request, grpc.WaitForReady(true))
+			for err == nil {
+				var envelope *types.Envelope
+				if envelope, err = stream.Recv(); err == nil {
+					worked = true
+					e.add(envelope)
+				}
 			}
 		}
 	}()
-	return done, e.sync(ctx, client)
+	return func() {
+		defer end()
+		// Leave the subscription time to take what is still in its socket.
+		defer time.AfterFunc(time.Second, end).Stop()
+		<-done
+	}
 }
 
 func (e *Events) add(envelope *types.Envelope) {

@@ -14,6 +14,8 @@ import (
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/errdefs"
 	"github.com/moby/sys/mountinfo"
+
+	"github.com/sandboxshim/sandboxshim/internal/testnode"
 )
 
 // RemoveContainers kills and deletes every task and container, in all namespaces.
@@ -75,7 +77,7 @@ func (n *Node) Leaks() []string {
 	var leaks []string
 	for _, p := range n.Processes() {
 		// A parent outside the node has no pid in it.
-		if p.Parent != 0 || len(p.Args) == 0 || p.Args[0] != n.options.Containerd {
+		if p.Parent != 0 || len(p.Args) == 0 || p.Args[0] != n.Containerd[0] {
 			leaks = append(leaks, "process "+p.String())
 		}
 	}
@@ -134,7 +136,7 @@ func (n *Node) CgroupV2() bool {
 
 // Mounts lists the node's mounts.
 func (n *Node) Mounts() ([]*mountinfo.Info, error) {
-	f, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", n.initPid))
+	f, err := os.Open(n.ProcPath(1, "mountinfo"))
 	if err != nil {
 		return nil, err
 	}
@@ -198,16 +200,7 @@ func (n *Node) Diagnostics() string {
 		fmt.Fprintln(&out, p)
 	}
 	for _, path := range append(n.serverLogs(), n.ContainerdLog()) {
-		fmt.Fprintf(&out, "--- %s\n%s", path, tail(path))
+		fmt.Fprintf(&out, "--- %s\n%s", path, testnode.Tail(path))
 	}
 	return out.String()
-}
-
-// tail returns the end of a log, without the bulk of what containerd says at every start.
-func tail(path string) string {
-	content, _ := os.ReadFile(path)
-	lines := slices.DeleteFunc(slices.Collect(strings.Lines(string(content))), func(line string) bool {
-		return strings.Contains(line, "level=info") && strings.Contains(line, "loading plugin")
-	})
-	return strings.Join(lines[max(0, len(lines)-100):], "")
 }

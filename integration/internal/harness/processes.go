@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/version"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
 )
 
 // A Process is a snapshot of a process in the node.

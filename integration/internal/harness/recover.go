@@ -2,6 +2,8 @@ package harness
 
 import (
 	"fmt"
+	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -22,6 +24,16 @@ func (f *Fixture) Recover() (count int) {
 	return count
 }
 
+// RebootKeepingState is Reboot for a node whose bundles and runtime state are on a disk.
+func (f *Fixture) RebootKeepingState() {
+	f.T.Helper()
+	saved := filepath.Join(f.Dir, "state.tar")
+	f.Output("tar", "--create", "--file", saved, "--directory", StateDir, "--exclude", "rootfs/*", "runc", "io.containerd.runtime.v2.task")
+	f.Must(f.Reboot())
+	f.Output("mkdir", "-p", StateDir)
+	f.Output("tar", "--extract", "--file", saved, "--directory", StateDir)
+}
+
 // ShutDown ends the node as init does, and boots it again. Every process gets
 // SIGTERM and must end of it. containerd goes first, so that it hears of no exit.
 func (f *Fixture) ShutDown() {
@@ -29,7 +41,8 @@ func (f *Fixture) ShutDown() {
 	if f.ContainerdRunning() {
 		f.Down(syscall.SIGTERM)
 	}
-	for _, p := range f.Processes() {
+	// init signals all at once. Here that takes time, so the shim must not be left until long after its containers.
+	for _, p := range slices.Concat(f.Servers(), f.Keepers(), f.Processes()) {
 		_ = f.Signal(p.Pid, syscall.SIGTERM) // It may have ended by itself.
 	}
 	f.Must(Until(f.Ctx, func() error {

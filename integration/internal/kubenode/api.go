@@ -24,6 +24,7 @@ import (
 
 const (
 	apiServer = "https://127.0.0.1:6443"
+	serviceIP = "10.96.0.1"
 	// Pods and Jobs are the API's paths for the default namespace.
 	Pods = "/api/v1/namespaces/default/pods"
 	Jobs = "/apis/batch/v1/namespaces/default/jobs"
@@ -36,7 +37,7 @@ var ErrNotFound = errors.New("not found")
 func (c *Cluster) makeCredentials() {
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	c.Must(err)
-	template := &x509.Certificate{NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{net.ParseIP(NodeName)}}
+	template := &x509.Certificate{NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{net.ParseIP(NodeName), net.ParseIP(serviceIP)}}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	c.Must(err)
 	certificate := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
@@ -62,6 +63,9 @@ func (c *Cluster) makeCredentials() {
 		},
 	}}
 }
+
+// APIServer returns what a client with a token of its own needs.
+func (c *Cluster) APIServer() (url string, _ http.RoundTripper) { return apiServer, c.api.Transport }
 
 // Call sends a request to the API server, and decodes the answer into reply. Either may be nil.
 func (c *Cluster) Call(method, path string, body Object, reply any) error {

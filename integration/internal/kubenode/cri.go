@@ -26,7 +26,7 @@ conf_dir = "/run/net.d"
 [plugins."io.containerd.grpc.v1.cri".containerd]
 default_runtime_name = "sandbox"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.sandbox]
-runtime_type = %q
+%s
 [plugins."io.containerd.nri.v1.nri"]
 disable = true
 `
@@ -44,7 +44,7 @@ type CRI struct {
 func NewCRI(t testing.TB, options harness.Options) *CRI {
 	t.Helper()
 	options.CRI, options.NoContainerd, options.Namespace = true, true, "k8s.io"
-	options.Config = fmt.Sprintf(criConfig, harness.Image, harness.Runtime()) + options.Config
+	options.Config = fmt.Sprintf(criConfig, harness.Image, options.Handler()) + options.Config
 	n := &CRI{Fixture: harness.New(t, options)}
 	n.Must(os.Mkdir(n.HostPath("/run/net.d"), 0o755))
 	n.Must(os.WriteFile(n.HostPath("/run/net.d/test.conflist"), []byte(network), 0o644))

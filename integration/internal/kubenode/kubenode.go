@@ -49,7 +49,7 @@ type Cluster struct {
 	api     *http.Client
 	token   string
 	charts  bool
-	daemons []*harness.Cmd
+	daemons map[string]*harness.Cmd
 }
 
 // New starts a cluster, and returns when its node is ready. When the test ends, the
@@ -60,7 +60,7 @@ func New(t testing.TB, options Options) *Cluster {
 		require.FileExists(t, program(name), `run "make kubernetes-programs", or set SANDBOX_TEST_KUBERNETES_DIR`)
 	}
 	require.NotEmpty(t, os.Getenv("SANDBOX_TEST_OCI_RUNTIME"), "the kubelet asks for seccomp, which the plain runc lacks: set SANDBOX_TEST_OCI_RUNTIME=runc-seccomp")
-	c := &Cluster{CRI: NewCRI(t, options.Node), charts: options.Charts}
+	c := &Cluster{CRI: NewCRI(t, options.Node), charts: options.Charts, daemons: map[string]*harness.Cmd{}}
 	t.Cleanup(c.stop)
 	c.makeCredentials()
 	c.write("kubelet.yaml", fmt.Sprintf(kubeletConfig, c.Address())+options.Kubelet)
@@ -99,7 +99,7 @@ func (c *Cluster) startKubernetes() {
 
 // For returns the same cluster for use in a subtest.
 func (c *Cluster) For(t testing.TB) *Cluster {
-	return &Cluster{CRI: c.CRI.For(t), api: c.api, token: c.token}
+	return &Cluster{CRI: c.CRI.For(t), api: c.api, token: c.token, charts: c.charts, daemons: c.daemons}
 }
 
 const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
@@ -148,26 +148,44 @@ func (c *Cluster) shieldHost() {
 	}
 }
 
+const etcd = "http://127.0.0.1:2379"
+
 func (c *Cluster) startControlPlane() {
-	const etcd = "http://127.0.0.1:2379"
-	authorization, controllers := "AlwaysAllow", "job,garbagecollector"
+	controllers := "job,garbagecollector"
 	if c.charts {
-		authorization, controllers = "RBAC", controllers+",daemonset,root-ca-cert-publisher"
+		controllers += ",daemonset,root-ca-cert-publisher"
+		// There is no kube-proxy, so the node takes the service's address itself. Pods still need the port, 6443.
+		c.Output("ip", "address", "add", serviceIP, "dev", "lo")
 	}
 	c.start("etcd", "--data-dir", "/run/etcd", "--listen-client-urls", etcd, "--advertise-client-urls", etcd,
 		"--listen-peer-urls", "http://127.0.0.1:2380")
-	c.start("kube-apiserver", "--etcd-servers", etcd, "--bind-address", NodeName, "--advertise-address", NodeName,
+	c.startAPIServer()
+	c.start("kube-controller-manager", "--kubeconfig", c.file("kubeconfig"), "--leader-elect=false", "--secure-port", "0",
+		"--controllers", controllers, "--root-ca-file", c.file("cert"))
+	if c.charts {
+		c.start("kube-scheduler", "--kubeconfig", c.file("kubeconfig"), "--leader-elect=false", "--secure-port", "0")
+	}
+}
+
+func (c *Cluster) startAPIServer() {
+	authorization, listen := "AlwaysAllow", NodeName
+	if c.charts {
+		authorization, listen = "RBAC", "0.0.0.0"
+	}
+	c.start("kube-apiserver", "--etcd-servers", etcd, "--bind-address", listen, "--advertise-address", NodeName,
 		"--endpoint-reconciler-type", "none", "--service-cluster-ip-range", "10.96.0.0/24", "--token-auth-file", c.file("tokens"),
 		"--tls-cert-file", c.file("cert"), "--tls-private-key-file", c.file("key"), "--service-account-issuer", apiServer,
 		"--service-account-key-file", c.file("key"), "--service-account-signing-key-file", c.file("key"),
 		"--disable-admission-plugins", "ServiceAccount,TaintNodesByCondition", "--kubelet-preferred-address-types", "InternalIP",
 		"--authorization-mode", authorization, "--allow-privileged")
 	c.await(func() error { return c.Call(http.MethodGet, "/readyz", nil, nil) })
-	c.start("kube-controller-manager", "--kubeconfig", c.file("kubeconfig"), "--leader-elect=false", "--secure-port", "0",
-		"--controllers", controllers, "--root-ca-file", c.file("cert"))
-	if c.charts {
-		c.start("kube-scheduler", "--kubeconfig", c.file("kubeconfig"), "--leader-elect=false", "--secure-port", "0")
-	}
+}
+
+// WithoutAPIServer kills the API server, calls meanwhile, and starts it again.
+func (c *Cluster) WithoutAPIServer(meanwhile func()) {
+	c.kill("kube-apiserver")
+	meanwhile()
+	c.startAPIServer()
 }
 
 // start runs a daemon until the test ends, with its output in NAME.log.
@@ -178,15 +196,19 @@ func (c *Cluster) start(name string, args ...string) {
 	cmd := c.Command(context.Background(), program(name), args...)
 	cmd.Stdout, cmd.Stderr = log, log
 	c.Must(cmd.Start())
-	c.daemons = append(c.daemons, cmd)
+	c.daemons[name] = cmd
 }
 
 func (c *Cluster) killDaemons() {
-	for _, daemon := range c.daemons {
-		_ = daemon.Process.Kill()
-		_ = daemon.Wait()
+	for name := range c.daemons {
+		c.kill(name)
 	}
-	c.daemons = nil
+}
+
+func (c *Cluster) kill(name string) {
+	_ = c.daemons[name].Process.Kill()
+	_ = c.daemons[name].Wait()
+	delete(c.daemons, name)
 }
 
 func (c *Cluster) stop() {
@@ -219,7 +241,13 @@ func (c *Cluster) removeKubeletCgroups() {
 
 // Kubectl prepares kubectl to run against the cluster.
 func (c *Cluster) Kubectl(args ...string) *harness.Cmd {
-	return c.Command(c.Ctx, program("kubectl"), append([]string{"--kubeconfig", c.file("kubeconfig")}, args...)...)
+	line := c.KubectlLine(args...)
+	return c.Command(c.Ctx, line[0], line[1:]...)
+}
+
+// KubectlLine returns Kubectl's command line, for a script.
+func (c *Cluster) KubectlLine(args ...string) []string {
+	return append([]string{program("kubectl"), "--kubeconfig", c.file("kubeconfig")}, args...)
 }
 
 // Helm prepares Helm to run against the cluster.

@@ -13,7 +13,7 @@ git ls-files -z --cached --others --exclude-standard | tar --null --ignore-faile
 cp -R .tools/bin "$dir/.tools/" --link
 
 "$GO" build -buildvcs=false -tags failpoints -ldflags "-s -w $stamp" -o "$dir/bin/test/" \
-	./cmd/... ./integration/internal/nodeinit ./integration/internal/workload
+	./cmd/... ./shimtest/internal/...
 "$GO" build -C integration/controller -buildvcs=false -ldflags '-s -w' -o "$(realpath "$dir")/bin/test/" .
 # The test of the examples compiles them, which the guest cannot.
 packages=$("$GO" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Dir}}{{end}}' ./integration/... | grep -v '/integration/examples$')

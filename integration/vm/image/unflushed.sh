@@ -5,7 +5,7 @@
 # test must catch it.
 set -eu
 
-source=$PWD/internal/ledgerstore/store.go
+source=$PWD/internal/ledger/ledgerstore/store.go
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

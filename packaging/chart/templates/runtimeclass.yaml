@@ -1,10 +1,11 @@
-# Where the shim is the default, the installer's own pod would otherwise be a task that blocks the removal.
+{{- if .Values.containerd.stockHandler }}
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
 metadata:
-  name: sandbox-installer
+  name: {{ include "sandbox.ownClass" . }}
   labels: {{- include "sandbox.labels" . | nindent 4 }}
 handler: {{ .Values.containerd.stockHandler | quote }}
+{{- end }}
 {{- if eq .Values.state "installed" }}
 ---
 apiVersion: node.k8s.io/v1

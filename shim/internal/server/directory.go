@@ -10,8 +10,9 @@ import (
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/inotify"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/inotify"
 )
 
 // watchDirectory has the server repair its directory now, and whenever an entry
@@ -59,7 +60,7 @@ func (s *server) repairDirectory(ctx context.Context) {
 		os.Exit(0) //nolint:gocritic // nothing may run after this
 	}
 	if _, err := s.dir.Pid(); errors.Is(err, os.ErrNotExist) {
-		_ = s.dir.Announce(s.self.Pid)
+		_ = rendezvous.Announce(s.lock, s.self.Pid)
 	}
 	// If the log cannot be opened, stderr stays as it is.
 	if file, err := s.dir.OpenLog(); err == nil {

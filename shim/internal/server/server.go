@@ -3,7 +3,6 @@
 package server
 
 import (
-	"bufio"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -18,15 +17,16 @@ import (
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/crashlog"
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
-	"github.com/sandboxshim/sandboxshim/internal/shimlog"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/version"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/build/version"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/crashlog"
+	"github.com/sandboxshim/sandboxshim/internal/server/shimlog"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/runtime"
+	"github.com/sandboxshim/sandboxshim/runtime/warmup"
 	"github.com/sandboxshim/sandboxshim/task"
 )
 
@@ -96,7 +96,7 @@ func Run(ctx context.Context, config Config) error {
 	if err := s.dir.MakePrivate(); err != nil {
 		return err
 	}
-	_ = s.dir.Announce(s.self.Pid)
+	_ = rendezvous.Announce(s.lock, s.self.Pid)
 	s.watchDirectory(ctx)
 	if err := leavePod(config.Cgroup); err != nil {
 		log.G(ctx).WithError(err).Warn("the server stays in the cgroup of the pod that started it")
@@ -107,8 +107,8 @@ func Run(ctx context.Context, config Config) error {
 		log.G(ctx).Warnf("servers keep dying as soon as they start; this one pauses for %v", pause)
 		time.Sleep(pause)
 	}
-	s.service = task.NewService(ctx, config.TTRPCAddress, logs, s.terminate)
-	s.service.UseSharedFiles(crashes, s.dir.Locks())
+	s.service = task.NewService(ctx, config.Address, config.TTRPCAddress, logs, s.terminate)
+	s.service.UseSharedFiles(crashes, s.dir)
 	s.mu.Lock()
 	s.idle = time.AfterFunc(timeouts.Linger, s.leaveIfIdle)
 	s.mu.Unlock()
@@ -139,7 +139,7 @@ func leavePod(cgroupJSON string) error {
 
 func (s *server) serve(ctx context.Context, conn *os.File, pid int) {
 	defer conn.Close()
-	r := bufio.NewReaderSize(conn, wire.BufferSize)
+	r := wire.NewReader(conn)
 	_ = conn.SetReadDeadline(time.Now().Add(timeouts.Hello))
 	frame, err := wire.ReadFrame(r)
 	if err != nil {
@@ -149,9 +149,6 @@ func (s *server) serve(ctx context.Context, conn *os.File, pid int) {
 
 	switch m := frame.Message.(type) {
 	case *wire.Hello:
-		if m.Debug {
-			log.L.Logger.SetLevel(log.DebugLevel)
-		}
 		s.service.Serve(ctx, conn, r, pid, m)
 		removeSocketIfKilled(pid, m.Socket)
 	case *wire.Control:
@@ -178,7 +175,7 @@ func (s *server) control(ctx context.Context, command string, answer func(any, e
 	case control.CommandUpgrade:
 		s.upgrade(ctx, answer)
 	case control.CommandExpectCreate:
-		runtime.ExpectMigrationWithin(timeouts.StartToCgroup)
+		warmup.ForNewTask()
 	default:
 		answer(nil, fmt.Errorf("the server (%s) does not know the command %q", s.self.Version, command))
 	}
@@ -209,7 +206,7 @@ func (s *server) terminate() {
 }
 
 // shuttingDown needs mu held. A SIGTERM that no SIGKILL has followed was a stray one.
-func (s *server) shuttingDown() bool { return time.Since(s.terminated) < timeouts.Shutdown }
+func (s *server) shuttingDown() bool { return time.Since(s.terminated) < wire.ShutdownLasts }
 
 func (s *server) count(delta int) {
 	s.mu.Lock()
@@ -230,7 +227,7 @@ func (s *server) leaveIfIdle() {
 	switch {
 	case s.connections > 0:
 	case s.service.Busy() && !s.shuttingDown():
-		s.idle.Reset(timeouts.BusyCheck)
+		s.idle.Reset(timeouts.Poll)
 	default:
 		// A keeper that is connecting right now finds the socket closed, and starts another server.
 		if s.dir.Displaced(s.lock) == nil { // Otherwise the directory may be another server's.

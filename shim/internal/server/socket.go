@@ -3,9 +3,9 @@ package server
 import (
 	"os"
 
-	"github.com/sandboxshim/sandboxshim/internal/proc"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 )
 
 // removeSocketIfKilled removes the socket that a killed keeper has left. The shim's
@@ -14,7 +14,7 @@ func removeSocketIfKilled(pid int, path string) {
 	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != os.ModeSocket {
 		return
 	}
-	if keeper, err := proc.Identify(pid); err != nil || keeper.Ends(timeouts.KeeperDeath) {
-		_ = unixsock.WithoutStale(path, func() error { return nil })
+	if keeper, err := proc.Identify(pid); err != nil || keeper.Ends(timeouts.Stuck) {
+		unixsock.RemoveStale(path)
 	}
 }

@@ -16,9 +16,9 @@ import (
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/failpoint"
-	"github.com/sandboxshim/sandboxshim/internal/rendezvous"
+	"github.com/sandboxshim/sandboxshim/internal/build/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/control"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/rendezvous"
 	"github.com/sandboxshim/sandboxshim/task"
 )
 
@@ -45,12 +45,15 @@ func (s *server) upgrade(ctx context.Context, answer func(any, error)) {
 	}
 	defer handover.Close() // keeps it from the garbage collector
 	failpoint.Reach("upgrade.ready")
-	_ = s.dir.Announce(successor.Pid)
+	_ = rendezvous.Announce(s.lock, successor.Pid)
 	answer(successor, nil)
 	os.Exit(0) //nolint:gocritic // the exit is what closes the socket
 }
 
 func (s *server) startSuccessor() (successor control.Server, handover *os.File, err error) {
+	if runs := s.service.RunsOnlyInMemory(); runs > 0 {
+		return successor, nil, fmt.Errorf("%d runs wait in the server's memory until the ledger can be written, and would be lost", runs)
+	}
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return successor, nil, os.NewSyscallError("socketpair", err)
@@ -69,6 +72,8 @@ func (s *server) startSuccessor() (successor control.Server, handover *os.File, 
 		return successor, nil, err
 	}
 
+	_ = rendezvous.AnnounceSuccessor(s.lock, cmd.Process.Pid)
+
 	_ = handover.SetReadDeadline(time.Now().Add(control.StartLimit))
 	line, err := bufio.NewReader(handover).ReadBytes('\n')
 	if err == nil {
@@ -77,6 +82,7 @@ func (s *server) startSuccessor() (successor control.Server, handover *os.File, 
 		}
 	}
 
+	_ = rendezvous.Announce(s.lock, s.self.Pid)
 	// Kill it before the socket closes, which it would take for its cue.
 	_ = unix.Kill(-cmd.Process.Pid, unix.SIGKILL)
 	_ = cmd.Wait()
@@ -111,7 +117,9 @@ func (s *server) awaitHandover() error {
 	_ = json.NewEncoder(handover).Encode(s.self)
 	_, _ = io.Copy(io.Discard, handover)
 	// What crashed the old version gets a fresh start under the new one.
-	_ = os.Remove(s.dir.Crashes())
+	if s.dir.Displaced(s.lock) == nil {
+		_ = os.Remove(s.dir.Crashes())
+	}
 	failpoint.Reach("upgrade.took-over")
 	return nil
 }

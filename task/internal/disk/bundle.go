@@ -1,222 +1,113 @@
 package disk
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
-	"strings"
 
-	"github.com/containerd/containerd/v2/core/mount"
-	"github.com/containerd/errdefs"
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/anypb"
 
-	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
-	"github.com/sandboxshim/sandboxshim/internal/settings"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/runtime"
-	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
+	"github.com/sandboxshim/sandboxshim/task/internal/callers"
 )
 
-// plan decides everything about a task that the settings have a say in, so that a
-// later edit to them cannot touch it.
-func plan(op *Op, result *Result) error {
-	t := &op.Task
-	spec, err := t.Bundle.Spec()
-	if err != nil {
-		return err
-	}
-	node, err := settings.Load(op.Env.Settings)
-	if err != nil {
-		return err
-	}
-	requested := new(anypb.Any)
-	if err := proto.Unmarshal(op.Data, requested); err != nil {
-		return err
-	}
-	options, err := node.WithOptions(requested)
-	if err != nil {
-		return err
-	}
-	t.Runtime, err = runtime.Resolve(options, t.Namespace, spec.Linux.CgroupsPath, op.Env.Path)
-	t.Failure = taskapi.Failure(err)
-	// Docker names the owner only to a runtime with runc's name. In a user namespace, nobody could open pipes that are root's.
-	uid, gid := spec.RootOnHost()
-	t.RuntimeFixed, t.IoUID, t.IoGID = strings.Contains(options.BinaryName, "/"), cmp.Or(options.IoUID, uid), cmp.Or(options.IoGID, gid)
-	t.Name, t.Identity = t.Bundle.Identify(t.ID, spec)
-	t.SharesPids, t.CgroupsPath, t.SpecTime = spec.SharesPids(), spec.Linux.CgroupsPath, SpecTime(t.Bundle)
-	t.SpoolLimit, t.LedgerDir = node.SpoolLimit, cmp.Or(node.LedgerDir, ledgerstore.DefaultDir(t.Bundle.ContainerdRoot()))
-	t.LedgerWait = node.LedgerWait
-	if t.Init.Stdio.ReadByCRI() {
-		t.SpoolLimit = node.CRISpoolLimit
-	}
-	removeStaleSpools(t.Bundle.ContainerdRoot())
-	result.WorkDir = t.Bundle.Work()
-	noteBirth(result.WorkDir)
-	var spoolDisk unix.Statfs_t
-	// If this fails, so does spooling.
-	_ = unix.Statfs(result.WorkDir, &spoolDisk)
-	t.SpoolTotal, t.SpoolMinFree = node.SpoolTotalLimit, node.MinFree(int64(spoolDisk.Blocks)*int64(spoolDisk.Frsize)) //nolint:unconvert // 32 bits on some machines
-	t.BootID, err = ledgerstore.BootID()
-	result.Task = t
-	return err
+// Inspect looks for what a run of the OCI runtime needs.
+type Inspect struct{}
+
+// Inspection is what Inspect has found.
+type Inspection struct {
+	// Runtime is where the task's runtime is now, and WorkDir a place for its large files.
+	Runtime, WorkDir string
+	Disowned         bool
 }
 
-func inspect(op *Op, result *Result) error {
-	result.Runtime, result.WorkDir, result.Disowned = runtimePath(op), op.Task.Bundle.Work(), Disowned(&op.Task)
+func (Inspect) run(w *work) (Inspection, error) {
+	found := Inspection{w.runtimePath(), w.Bundle.Work(), Disowned(w.Task)}
 	// The keeper and the runtime are about to write to the shim's directory, which somebody may have removed.
-	if _, err := os.Stat(op.Task.Bundle.Private(manifestName)); os.IsNotExist(err) && !result.Disowned {
-		return WriteManifest(op.Task.Bundle, &op.Task)
+	if _, err := os.Stat(w.Bundle.Private(manifestName)); os.IsNotExist(err) && !found.Disowned {
+		_ = WriteManifest(w.Bundle, w.Task) // On a full disk the container can still be stopped.
 	}
-	return nil
+	return found, nil
 }
 
-// checkBundle ignores a salvage, which the delete command does if Delete could not save the manifest in time.
-func checkBundle(op *Op, result *Result) error {
-	result.Disowned = replaced(&op.Task)
-	return nil
+// BundleIsGone finds out whether containerd has removed or reused the bundle. It ignores a salvage,
+// which the delete command does if Delete could not save the manifest in time.
+type BundleIsGone struct{}
+
+func (BundleIsGone) run(w *work) (bool, error) { return replaced(w.Task), nil }
+
+// ViewDockerd finds out how far dockerd has got with a task of its own.
+type ViewDockerd struct{}
+
+func (ViewDockerd) run(w *work) (callers.DockerdView, error) {
+	return callers.ViewOfDockerd(w.Task), nil
 }
 
-func runtimePath(op *Op) string {
-	if op.Task.RuntimeFixed {
-		return op.Task.Runtime.Path
-	}
-	return op.Task.Runtime.Locate(op.Env.Path)
+// WriteFile writes a file in the bundle for the runtime to read, after an Inspect.
+type WriteFile struct {
+	Path string
+	Data []byte
 }
 
-// forceDelete removes the container of a task that has lost its keeper.
-func forceDelete(op *Op, _ *Result) error {
-	t := &op.Task
-	// Once the bundle has gone, the ID and the cgroup may be another run's. A recovered task has neither.
-	if t.IsRecovered() || Disowned(t) {
-		return nil
+// The file is renamed into place, since a runtime that an earlier server started may be reading it.
+func (op WriteFile) run(w *work) (Done, error) {
+	if found, _ := (Inspect{}).run(w); found.Disowned {
+		return Done{}, errDisowned
 	}
-	args := []string{"delete", "--force", t.ID}
-	if t.Init.Pid == 0 && t.Checkpoint == "" {
-		// Create may have failed over another's container of this ID. Ours never started.
-		args = []string{"delete", t.ID}
-	}
-	cmd := exec.Command(runtimePath(op), t.Runtime.Args("", args...)...)
-	cmd.Dir, cmd.WaitDelay = string(t.Bundle), timeouts.LateResult
-	output, err := cmd.CombinedOutput()
-	if err != nil {
-		err = runtime.Failure("delete", nil, output, err.Error())
-	}
-	if !replaced(t) {
-		runtime.RemoveCgroup(t.CgroupsPath) // the runtime may have lost track of it
-	}
-	if t.Init.Pid == 0 || errdefs.IsNotFound(err) {
-		return nil
-	}
-	return err
+	return Done{}, replaceFile(op.Path, op.Data)
 }
 
-// writeFile renames the file into place, since a runtime that an earlier server started may be reading it.
-func writeFile(op *Op, result *Result) error {
-	if err := inspect(op, result); err != nil || result.Disowned {
-		return cmp.Or(err, errDisowned)
+// CopyFile copies a small file into the bundle.
+type CopyFile struct{ From, To string }
+
+func (op CopyFile) run(w *work) (Done, error) {
+	data, err := os.ReadFile(op.From)
+	if err == nil {
+		_, err = WriteFile{op.To, data}.run(w)
 	}
-	return replaceFile(op.Paths[0], op.Data)
+	return Done{}, err
 }
 
-func copyFile(op *Op, result *Result) (err error) {
-	if op.Data, err = os.ReadFile(op.Paths[0]); err != nil {
-		return err
-	}
-	op.Paths = op.Paths[1:]
-	return writeFile(op, result)
-}
+// Remove removes paths of the task's, with all that is in them.
+type Remove struct{ Paths []string }
 
-func remove(op *Op, _ *Result) (err error) {
-	if !replaced(&op.Task) {
+func (op Remove) run(w *work) (_ Done, err error) {
+	if !replaced(w.Task) {
 		for _, path := range op.Paths {
 			err = errors.Join(err, os.RemoveAll(path))
 		}
 	}
-	return err
+	return Done{}, err
 }
 
-func makeFIFOs(op *Op, _ *Result) error {
-	if Disowned(&op.Task) {
-		return errDisowned
+// MakeFIFOs makes FIFOs in the bundle, after an Inspect.
+type MakeFIFOs struct{ Paths []string }
+
+func (op MakeFIFOs) run(w *work) (Done, error) {
+	if found, _ := (Inspect{}).run(w); found.Disowned {
+		return Done{}, errDisowned
 	}
 	for _, path := range op.Paths {
 		if err := unix.Mkfifo(path, 0o600); err != nil && !os.IsExist(err) {
-			return &os.PathError{Op: "mkfifo", Path: path, Err: err}
+			return Done{}, &os.PathError{Op: "mkfifo", Path: path, Err: err}
 		}
 	}
-	return nil
+	return Done{}, nil
 }
 
-func createLog(op *Op, _ *Result) error {
-	path := op.Paths[0]
-	if _, err := os.Stat(path); err == nil {
-		return nil
+// CreateLog makes a log file and its directory, unless the file exists.
+type CreateLog struct{ Path string }
+
+func (op CreateLog) run(*work) (Done, error) {
+	if _, err := os.Stat(op.Path); err == nil {
+		return Done{}, nil
 	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return fmt.Errorf("log file: %w", err)
+	if err := os.MkdirAll(filepath.Dir(op.Path), 0o755); err != nil {
+		return Done{}, fmt.Errorf("log file: %w", err)
 	}
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o644)
+	f, err := os.OpenFile(op.Path, os.O_WRONLY|os.O_CREATE, 0o644)
 	if err != nil {
-		return fmt.Errorf("log file: %w", err)
+		return Done{}, fmt.Errorf("log file: %w", err)
 	}
-	return f.Close()
-}
-
-func mountRootfs(op *Op, result *Result) error {
-	// A mount of an overlay empties its work directory. One that completed late
-	// would do that under the next run that was given the same snapshot.
-	defer lock(op.Task.LockFile, fmt.Sprint(op.Mounts))()
-	target := op.Task.Bundle.Rootfs()
-	if Disowned(&op.Task) {
-		return errDisowned
-	}
-	if err := os.Mkdir(target, 0o711); err != nil && !os.IsExist(err) {
-		return err
-	}
-	if op.Replay {
-		if err := unmountRootfs(op, result); err != nil {
-			return err
-		}
-	}
-	for i, m := range op.Mounts {
-		if i > 0 && Disowned(&op.Task) {
-			return errDisowned // the last mount was late
-		}
-		if err := m.Mount(target); err != nil {
-			return fmt.Errorf("failed to mount rootfs: %w", err)
-		}
-	}
-	return nil
-}
-
-// unmountRootfs does without mount.UnmountRecursive, which goes on until nothing is
-// mounted. After an unmount that was stuck, that would take the next run's mount.
-func unmountRootfs(op *Op, _ *Result) error {
-	target, err := mount.CanonicalizePath(op.Task.Bundle.Rootfs())
-	if !op.Task.HasRootfs || os.IsNotExist(err) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(target))
-	for _, m := range slices.Backward(mounts) {
-		if replaced(&op.Task) {
-			return nil
-		}
-		// The last one decides, since it cannot go while any other remains.
-		if err = mount.Unmount(m.Mountpoint, 0); os.IsNotExist(err) {
-			err = nil
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("failed to unmount rootfs: %w", err)
-	}
-	return nil
+	return Done{}, f.Close()
 }

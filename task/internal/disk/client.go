@@ -13,11 +13,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/proc"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 	"github.com/sandboxshim/sandboxshim/runtime"
-	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
 // maxTries is the number of workers that may die with an operation in hand before it fails.
@@ -44,8 +44,8 @@ type queue struct {
 }
 
 type call struct {
-	op     Op
-	report func(Result)
+	Request
+	report func(Reply)
 }
 
 type worker struct {
@@ -57,30 +57,30 @@ type worker struct {
 }
 
 // Do queues an operation. report, which must neither block nor call the client,
-// gets the result, and before that an interim one if the operation stalls.
-func (c *Client) Do(op Op, report func(Result)) {
-	if op.WritesLedger() {
-		op.Task.Cgroup = runtime.Cgroup{} // half of the JSON, on the way of every exit
+// gets the reply, and before that an interim one if the operation stalls.
+func (c *Client) Do(request Request, report func(Reply)) {
+	if request.WritesLedger() {
+		request.Task.Cgroup = runtime.Cgroup{} // The ledger does not need it, and it is half of the JSON.
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.queues == nil {
 		c.queues = map[string]*queue{}
 	}
-	name := op.Queue()
+	name := request.Queue()
 	q := c.queues[name]
 	if q == nil {
 		q = new(queue)
 		c.queues[name] = q
 	}
-	if q.calls = append(q.calls, call{op, report}); len(q.calls) == 1 {
+	if q.calls = append(q.calls, call{request, report}); len(q.calls) == 1 {
 		c.send(name, q)
 	} else if q.waited >= timeouts.DiskStall {
-		report(Result{Stalled: true})
+		report(Reply{Stalled: true})
 	}
 	if !c.checking {
 		c.checking = true
-		time.AfterFunc(timeouts.WorkerCheck, c.check)
+		time.AfterFunc(timeouts.Poll, c.check)
 	}
 }
 
@@ -94,21 +94,21 @@ const (
 )
 
 // Await does an operation and waits for it. If ctx or patience runs out first, the operation goes on.
-func (c *Client) Await(ctx context.Context, op Op, patience Patience) (Result, error) {
-	results := make(chan Result, 2)
-	c.Do(op, func(r Result) {
-		if !r.Stalled || patience == UntilStalled && len(results) == 0 {
-			results <- r
+func Await[R any](ctx context.Context, c *Client, t *state.Task, env Env, op Op[R], patience Patience) (result R, _ error) {
+	request, replies := Request{op, *t, env}, make(chan Reply, 2)
+	c.Do(request, func(r Reply) {
+		if !r.Stalled || patience == UntilStalled && len(replies) == 0 {
+			replies <- r
 		}
 	})
 	select {
-	case r := <-results:
+	case r := <-replies:
 		if r.Stalled {
-			return r, fmt.Errorf("%s: %w", op.Verb, ErrStalled)
+			return result, fmt.Errorf("%s: %w", NameOf(op), ErrStalled)
 		}
-		return r, r.Err()
+		return Outcome[R](r)
 	case <-ctx.Done():
-		return Result{}, fmt.Errorf("%s has not finished: %w", op.Verb, ctx.Err())
+		return result, fmt.Errorf("%s has not finished: %w", NameOf(op), ctx.Err())
 	}
 }
 
@@ -128,28 +128,28 @@ func (c *Client) send(name string, q *queue) {
 		}
 	}
 	q.worker = c.worker
-	encoded, _ := json.Marshal(&q.calls[0].op)
+	encoded := encodeRequest(&q.calls[0].Request)
 	c.worker.sender.Write(func(b []byte) []byte { return append(b, encoded...) })
 }
 
 // retry pauses for a random time, so that an operation which kills every worker
 // does not take the same others with it each time.
 func (c *Client) retry(name string, q *queue, cause error) {
-	q.worker, q.calls[0].op.Replay = nil, true
+	q.worker = nil
 	q.tries++
-	time.AfterFunc(rand.N(time.Duration(q.tries)*timeouts.WorkerCheck/2), func() {
+	time.AfterFunc(rand.N(time.Duration(q.tries)*timeouts.Poll/2), func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if q.tries < maxTries {
 			c.send(name, q)
 		} else {
-			c.complete(name, q, Result{Failure: taskapi.Failure(cause)})
+			c.complete(name, q, NewReply(nil, cause))
 		}
 	})
 }
 
-func (c *Client) complete(name string, q *queue, result Result) {
-	q.calls[0].report(result)
+func (c *Client) complete(name string, q *queue, reply Reply) {
+	q.calls[0].report(reply)
 	q.calls[0] = call{}
 	if *q = (queue{calls: q.calls[1:]}); len(q.calls) > 0 {
 		c.send(name, q)
@@ -167,8 +167,9 @@ func (c *Client) startWorker() error {
 	defer theirs.Close()
 	// It gets no stdout or stderr: containerd waits until the delete command's are closed.
 	cmd := &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{os.Args[0], "worker"}, Env: append(os.Environ(), workerEnv+"=1"),
-		ExtraFiles: []*os.File{theirs}, SysProcAttr: &unix.SysProcAttr{Setsid: true},
+		Path: "/proc/self/exe", Args: []string{os.Args[0], WorkerAction},
+		// A worker that is stopped when its client dies would stay for good, perhaps with locks. Woken, it finishes and leaves.
+		ExtraFiles: []*os.File{theirs}, SysProcAttr: &unix.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGCONT},
 	}
 	if err := cmd.Start(); err != nil {
 		_ = ours.Close()
@@ -189,18 +190,18 @@ func (c *Client) startWorker() error {
 func (c *Client) receive(w *worker) {
 	defer w.socket.Close()
 	for decoder, alive := json.NewDecoder(w.socket), true; alive; {
-		var r reply
+		var r sentReply
 		alive = decoder.Decode(&r) == nil
 		c.mu.Lock()
 		if w.starting = 0; !alive {
 			c.worker = nil
 			for name, q := range c.queues {
 				if q.worker == w {
-					c.retry(name, q, fmt.Errorf("the disk worker died %d times during %s", maxTries, q.calls[0].op.Verb))
+					c.retry(name, q, fmt.Errorf("the disk worker died %d times during %s", maxTries, NameOf(q.calls[0].Op)))
 				}
 			}
 		} else if q := c.queues[r.Queue]; q != nil {
-			c.complete(r.Queue, q, r.Result)
+			c.complete(r.Queue, q, r.Reply)
 		}
 		c.mu.Unlock()
 	}
@@ -214,15 +215,15 @@ func (c *Client) check() {
 	if c.checking = len(c.queues) > 0; !c.checking {
 		return
 	}
-	time.AfterFunc(timeouts.WorkerCheck, c.check)
+	time.AfterFunc(timeouts.Poll, c.check)
 	if w := c.worker; w != nil {
 		// The socket of a killed worker stays open for as long as one of its threads is stuck.
-		// Its main thread never is: that is locked to init, which only waits.
+		// Its main thread never is: RunWorker keeps that one idle.
 		if w.id.Halted() {
 			_ = w.socket.Close()
 		}
 		if w.starting > 0 {
-			w.starting -= timeouts.WorkerCheck
+			w.starting -= timeouts.Poll
 			return
 		}
 	}
@@ -230,9 +231,9 @@ func (c *Client) check() {
 		if q.waited >= timeouts.DiskStall {
 			continue
 		}
-		if q.waited += timeouts.WorkerCheck; q.waited >= timeouts.DiskStall {
+		if q.waited += timeouts.Poll; q.waited >= timeouts.DiskStall {
 			for _, call := range q.calls {
-				call.report(Result{Stalled: true})
+				call.report(Reply{Stalled: true})
 			}
 		}
 	}

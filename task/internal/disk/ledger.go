@@ -1,98 +1,181 @@
 package disk
 
 import (
+	"cmp"
+	"errors"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerstore"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerstore"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
 	"github.com/sandboxshim/sandboxshim/internal/settings"
+	"github.com/sandboxshim/sandboxshim/ledger"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-func (op *Op) store() *ledgerstore.Store { return ledgerstore.New(op.Task.LedgerDir) }
+// LedgerDir returns where a task's record goes. It is empty, and the task has no
+// record, if the settings name no place and containerd's root is not known.
+func LedgerDir(node settings.Settings, containerdRoot string) string {
+	if node.LedgerDir != "" || containerdRoot == "" {
+		return node.LedgerDir
+	}
+	return string(ledgerfile.DefaultDir(containerdRoot))
+}
 
-func reserve(op *Op, _ *Result) error {
-	if err := op.store().Reserve(op.Task.Record()); err != nil {
+// store returns the task's ledger. It is nil for a task without one, whose operations on it succeed and do nothing.
+func (w *work) store() *ledgerstore.Store {
+	if w.LedgerDir == "" {
+		return nil
+	}
+	return ledgerstore.NewUnder(w.homeLedger(), cmp.Or(w.detachedLedger, w.LedgerDir))
+}
+
+// homeLedger returns the ledger's default place, from which readers start, or nothing if that is not known.
+func (w *work) homeLedger() string { return LedgerDir(settings.Settings{}, w.ContainerdRoot) }
+
+// redirect tells readers, who start from containerd's root, where the task's record is.
+func (w *work) redirect() error {
+	home := w.homeLedger()
+	if home == "" || home == w.LedgerDir {
+		return nil
+	}
+	// A shutdown unmounts a root that does not hold the ledger. The reservation has left its pointer there.
+	if err := w.noteMount(home); errors.Is(err, errUnmounted) && !w.Unreserved {
+		return nil
+	} else if err != nil {
 		return err
 	}
-	return op.redirect()
+	return ledgerstore.Redirect(home, w.LedgerDir)
 }
 
-func (op *Op) redirect() error {
-	return ledgerstore.Redirect(ledgerstore.DefaultDir(op.Task.Bundle.ContainerdRoot()), op.Task.LedgerDir)
+// Reserve records a new run durably, with all the space that it will need.
+type Reserve struct{}
+
+func (Reserve) run(w *work) (Done, error) {
+	store := w.store()
+	if store == nil {
+		return Done{}, nil
+	}
+	_ = w.noteMount(w.LedgerDir) // It has just been checked.
+	if err := store.Reserve(w.Record()); err != nil {
+		return Done{}, err
+	}
+	return Done{}, w.redirect()
 }
 
-func update(op *Op, _ *Result) error { return op.store().Update(op.Task.Record()) }
+// Update puts init's pid and start time in the run's record.
+type Update struct{}
+
+func (Update) run(w *work) (Done, error) {
+	if store := w.store(); store != nil {
+		return Done{}, store.Update(w.Record())
+	}
+	return Done{}, nil
+}
 
 // noteStartFailure is worth no retry: the client has the error, and a ledger that
 // cannot be written may be the very cause.
-func noteStartFailure(op *Op) {
-	r := op.Task.Record()
-	if r.StartError = op.Task.StartError; op.Task.Failure != nil {
-		r.StartError = op.Task.Failure.Message
+func (w *work) noteStartFailure(store *ledgerstore.Store) {
+	r := w.Record()
+	if r.StartError = w.StartError; w.Failure != nil {
+		r.StartError = w.Failure.Message
 	}
-	if r.StartError != "" && r.StartedAt.IsZero() && op.store().NoteStartFailure(r, time.Now()) == nil {
-		_ = op.redirect()
+	if r.StartError != "" && r.StartedAt.IsZero() && store.NoteStartFailure(r, time.Now()) == nil {
+		_ = w.redirect()
 	}
 }
 
-func finish(op *Op, result *Result) error {
-	noteStartFailure(op)
-	stored, err := op.store().Finish(op.Task.Record())
-	if err == nil {
-		result.Record = &stored
+// Finish records init's exit durably. It gives the record as stored, in which an earlier exit wins.
+type Finish struct{}
+
+func (Finish) run(w *work) (*ledger.Record, error) {
+	store := w.store()
+	if store == nil {
+		return nil, nil
 	}
-	return err
+	w.noteStartFailure(store)
+	w.noteStop(w.Record())
+	stored, err := store.Finish(w.Record())
+	if err != nil {
+		return nil, err
+	}
+	return &stored, w.redirect() // The reservation may have failed.
 }
 
-// release discards a run that never had a process, and keeps only the reason.
-func release(op *Op, result *Result) error {
-	if !op.Task.Ran() {
-		noteStartFailure(op)
-		return op.store().Discard(op.Task.Record())
-	}
-	if !op.Task.Recorded {
-		if err := finish(op, result); err != nil {
-			return err
+// Release hands the run to retention. If the exit is not recorded yet, it does Finish first and gives that record.
+// A run that never had a process is discarded, and only the reason for that is kept.
+type Release struct{}
+
+func (Release) run(w *work) (stored *ledger.Record, err error) {
+	switch store := w.store(); {
+	case store == nil:
+	case !w.Ran():
+		w.noteStartFailure(store)
+		err = store.Discard(w.Record())
+	default:
+		if !w.Recorded {
+			stored, err = Finish{}.run(w)
+		}
+		if err == nil {
+			err = store.Release(w.Record())
 		}
 	}
-	return op.store().Release(op.Task.Record())
+	return stored, err
 }
 
-func get(op *Op, result *Result) error {
-	stored, err := op.store().Get(op.Task.Record())
-	if err == nil {
-		result.Record = &stored
+// Get gives the run's record.
+type Get struct{}
+
+func (Get) run(w *work) (*ledger.Record, error) {
+	store := w.store()
+	if store == nil {
+		return nil, nil
 	}
-	return err
+	stored, err := store.Get(w.Record())
+	if err != nil {
+		return nil, err
+	}
+	return &stored, nil
 }
 
-func held(op *Op, result *Result) (err error) {
-	result.Records, err = op.store().Held()
-	return err
+// Held gives the records that can be read of the runs whose tasks exist.
+type Held struct{}
+
+func (Held) run(w *work) ([]ledger.Record, error) {
+	if store := w.store(); store != nil {
+		return store.Held()
+	}
+	return nil, nil
 }
 
-func lost(op *Op, result *Result) error {
-	records, err := op.store().Held()
+// Lost gives the tasks whose keepers are dead.
+type Lost struct{}
+
+func (Lost) run(w *work) (lost []*state.Task, _ error) {
+	records, err := Held{}.run(w)
 	for _, record := range records {
 		if t, err := ReadManifest(bundle.Dir(record.Bundle)); err == nil && t.RunID == record.RunID && t.Keeper.Ends(0) {
-			result.Tasks = append(result.Tasks, t)
+			lost = append(lost, t)
 		}
 	}
-	return err
+	return lost, err
 }
 
-func upkeep(op *Op, result *Result) error {
+// Upkeep applies retention to a ledger, and gives the problems that it met.
+type Upkeep struct{}
+
+func (Upkeep) run(w *work) (problems []string, _ error) {
 	// Settings that cannot be read may ask to keep more than the defaults do.
 	var retention ledgerstore.Retention
-	if node, err := settings.Load(op.Env.Settings); err == nil {
+	if node, err := settings.Load(w.env.Settings); err == nil {
 		retention = ledgerstore.Retention{MaxAge: node.LedgerMaxAge, MaxRuns: node.LedgerMaxRuns}
 	}
 	retention.Spare = func(dir, runID string) bool {
 		t, err := ReadManifest(bundle.Dir(dir))
-		return err == nil && t.RunID == runID && t.IsRecovered() && t.Init.Status.Visible()
+		return err == nil && t.RunID == runID && t.Init.Status == state.Recovered
 	}
-	for _, problem := range op.store().Maintain(retention) {
-		result.Problems = append(result.Problems, problem.Error())
+	for _, problem := range w.store().Maintain(retention) {
+		problems = append(problems, problem.Error())
 	}
-	return nil
+	return problems, nil
 }

@@ -5,9 +5,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
@@ -35,18 +34,31 @@ func readManifest[T state.Task | state.Owner](dir bundle.Dir) (*T, error) {
 	return t, nil
 }
 
-func saveManifest(op *Op, _ *Result) error {
-	t := &op.Task
-	first := t.Init.Status == state.Creating && t.Init.Pid == 0
-	if !first && Disowned(t) {
-		return errDisowned
+// SaveManifest writes the task's manifest.
+type SaveManifest struct{}
+
+func (SaveManifest) run(w *work) (Done, error) {
+	if w.Salvaged {
+		defer LockManifest(w.Bundle)()
 	}
-	// A client other than containerd may use a bundle again, which then has the last run's manifest.
-	if first && !t.SpecTime.IsZero() && !SpecTime(t.Bundle).Equal(t.SpecTime) {
-		return errDisowned
+	first := w.Init.Status == state.Mounting
+	if !first && Disowned(w.Task) {
+		return Done{}, errDisowned
 	}
-	return WriteManifest(t.Bundle, t)
+	// A client other than containerd may use a bundle again. A new task may then
+	// find the last run's manifest, so it goes by the directory's identity alone.
+	if first && w.BundleID != "" && bundle.IDOf(string(w.Bundle)) != w.BundleID {
+		return Done{}, errDisowned
+	}
+	err := WriteManifest(w.Bundle, w.Task)
+	if first {
+		keepFIFOs(w.Task)
+	}
+	return Done{}, err
 }
+
+// LockManifest keeps a salvage, which may end at any time, from writing over the manifest of a task that is being recovered.
+func LockManifest(dir bundle.Dir) (unlock func()) { return lockDir(dir.Private("")) }
 
 // WriteManifest writes a task's manifest to a bundle.
 func WriteManifest(dir bundle.Dir, t *state.Task) error {
@@ -72,15 +84,6 @@ func replaceFile(path string, content []byte) error {
 	return err
 }
 
-// SpecTime returns when a bundle's config.json was written, or zero if it is gone.
-func SpecTime(dir bundle.Dir) time.Time {
-	info, err := os.Stat(dir.Join("config.json"))
-	if err != nil {
-		return time.Time{}
-	}
-	return info.ModTime().UTC()
-}
-
 // Disowned reports whether containerd has given the task up without asking its
 // keeper: it has run the shim's delete command, or removed or reused the bundle.
 // It is also true for an earlier keeper of a task that has been recovered.
@@ -96,8 +99,14 @@ func replaced(t *state.Task) bool {
 	if m, err := readManifest[state.Owner](t.Bundle); err == nil {
 		return m.RunID != t.RunID
 	}
-	if !t.SpecTime.IsZero() {
-		return !SpecTime(t.Bundle).Equal(t.SpecTime)
+	switch {
+	case t.IsRecovered():
+		return true // Its bundle is made with the manifest in it.
+	case t.BundleID != "":
+		return bundle.IDOf(string(t.Bundle)) != t.BundleID
+	case !t.SpecTime.IsZero():
+		spec, err := os.Stat(t.Bundle.Join("config.json"))
+		return err != nil || !spec.ModTime().Equal(t.SpecTime)
 	}
 	_, err := os.Stat(t.Bundle.Private(""))
 	return os.IsNotExist(err)

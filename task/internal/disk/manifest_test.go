@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
@@ -34,23 +34,24 @@ func newRun(t *testing.T) state.Task {
 	dir := bundle.Dir(t.TempDir())
 	require.NoError(t, os.WriteFile(dir.Join("config.json"), []byte("{}"), 0o600))
 	return state.Task{
-		RunID: "a", Bundle: dir, SpecTime: SpecTime(dir), LockFile: t.TempDir() + "/locks", Init: state.Process{Status: state.Running, Pid: 7},
+		RunID: "a", Bundle: dir, BundleID: bundle.IDOf(string(dir)), LockFile: t.TempDir() + "/locks", Init: state.Process{Status: state.Running, Pid: 7},
 	}
 }
 
-func TestSpecTellsABundleThatHasLostItsManifestFromTheNextRuns(t *testing.T) {
+func TestBundleThatHasLostItsManifestIsToldFromTheNextRuns(t *testing.T) {
 	task := newRun(t)
-	require.NoError(t, inspect(&Op{Task: task}, new(Result)))
+	require.NoError(t, os.Chtimes(task.Bundle.Join("config.json"), time.Time{}, time.Now().Add(time.Hour)))
+	require.NoError(t, errorOf(Inspect{}.run(&work{Task: &task})))
 	repaired, err := ReadManifest(task.Bundle)
 	require.NoError(t, err)
 	assert.Equal(t, task, *repaired)
 
-	require.NoError(t, os.RemoveAll(task.Bundle.Private("")))
-	require.NoError(t, os.Chtimes(task.Bundle.Join("config.json"), time.Time{}, time.Now().Add(time.Second)))
+	require.NoError(t, os.RemoveAll(string(task.Bundle)))
+	require.NoError(t, os.Mkdir(string(task.Bundle), 0o700))
 	theirs := task.Bundle.Join("init.pid")
 	require.NoError(t, os.WriteFile(theirs, []byte("8"), 0o600))
-	require.ErrorIs(t, saveManifest(&Op{Task: task}, nil), errDisowned)
-	require.NoError(t, remove(&Op{Task: task, Paths: []string{theirs}}, nil))
+	require.ErrorIs(t, errorOf(SaveManifest{}.run(&work{Task: &task})), errDisowned)
+	require.NoError(t, errorOf(Remove{[]string{theirs}}.run(&work{Task: &task})))
 	assert.FileExists(t, theirs)
 	assert.NoDirExists(t, task.Bundle.Private(""))
 }

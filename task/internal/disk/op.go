@@ -14,86 +14,25 @@
 //   - An operation that builds something is dropped if its server has died before
 //     it begins. The next server asks again if it is still wanted.
 //   - An operation on a bundle first checks that the bundle is still its run's.
+//
+// Every operation is safe to repeat, whole or after any part of it.
 package disk
 
 import (
-	"github.com/containerd/containerd/v2/core/mount"
+	"cmp"
+	"encoding/json"
+	"reflect"
+	"slices"
 
-	"github.com/sandboxshim/sandboxshim/ledger"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
+	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
 )
 
-// Verb says what an Op does. It also names the Op's failpoints.
-type Verb string
+// Op is an operation whose result is an R.
+type Op[R any] interface{ run(*work) (R, error) }
 
-// The verbs. Each comment names the fields of Op that the verb takes besides Task,
-// and after "gives" the fields of Result that it sets.
-const (
-	Plan        Verb = "plan"         // complete a new task from its spec and the settings: Data has the runtime options; gives Task and WorkDir
-	Inspect     Verb = "inspect"      // look before running the runtime: gives Runtime, WorkDir and Disowned
-	CheckBundle Verb = "bundle.check" // find out whether containerd still has the bundle. Sets Disowned
-
-	SaveManifest Verb = "manifest"
-	WriteFile    Verb = "file.write"  // do Inspect, and write Data to Paths[0]
-	CopyFile     Verb = "file.copy"   // copy Paths[0] to Paths[1]
-	Remove       Verb = "file.remove" // remove Paths, with all that is in them
-	MakeFIFOs    Verb = "fifos"       // make a FIFO at each of Paths
-	CreateLog    Verb = "log-file"    // make the log file Paths[0]
-
-	Mount   Verb = "mount" // mount Mounts as the root file system
-	Unmount Verb = "unmount"
-
-	Reserve Verb = "ledger.reserve"
-	Update  Verb = "ledger.update"
-	Finish  Verb = "ledger.finish"  // record the exit: gives the Record as stored, in which an earlier exit wins
-	Release Verb = "ledger.release" // do Finish if need be, and hand the run to retention
-	Get     Verb = "ledger.get"     // gives the run's Record
-	Held    Verb = "ledger.held"    // gives the Records of the runs whose tasks exist
-	Lost    Verb = "ledger.lost"    // gives the Tasks whose keepers are dead
-	Upkeep  Verb = "ledger.upkeep"  // apply retention: gives Problems
-
-	ForceDelete Verb = "runtime.force-delete"
-)
-
-// Op is one operation for one task. Those on a whole ledger need only the task's LedgerDir.
-type Op struct {
-	Verb   Verb
-	Task   state.Task
-	Paths  []string      `json:",omitempty"`
-	Data   []byte        `json:",omitempty"`
-	Mounts []mount.Mount `json:",omitempty"`
-	Env    Env           `json:",omitzero"`
-	// Replay says that an earlier server or worker may have done the operation, or a part of it.
-	Replay bool `json:",omitempty"`
-}
-
-// Env is what matters of the environment of the containerd that made a pod.
-type Env struct{ Path, Settings string }
-
-// Result is the outcome of an Op.
-type Result struct {
-	// Stalled marks an interim result: the Op, or one before it, has taken
-	// timeouts.DiskStall and is not done. The final result follows when it is.
-	Stalled bool `json:"-"`
-
-	Failure  *state.Failure  `json:",omitempty"`
-	Task     *state.Task     `json:",omitempty"`
-	Tasks    []*state.Task   `json:",omitempty"`
-	Record   *ledger.Record  `json:",omitempty"`
-	Records  []ledger.Record `json:",omitempty"`
-	Problems []string        `json:",omitempty"`
-	Runtime  string          `json:",omitempty"`
-	WorkDir  string          `json:",omitempty"`
-	Disowned bool            `json:",omitempty"`
-}
-
-// Err returns the failure, or nil.
-func (r Result) Err() error {
-	if r.Failure == nil {
-		return nil
-	}
-	return r.Failure
-}
+// Done is the result of an operation that has nothing to tell.
+type Done struct{}
 
 // An area is a place whose disk can hang apart from the others.
 type area string
@@ -108,44 +47,110 @@ const (
 	readingLedger area = "reading"
 )
 
-var verbs = map[Verb]struct {
-	area area
-	// builds marks the operations that must not begin after their server's death.
-	builds bool
-	run    func(*Op, *Result) error
-}{
-	Plan:         {inPrograms, false, plan},
-	Inspect:      {inPrograms, false, inspect},
-	CheckBundle:  {inPrograms, false, checkBundle},
-	ForceDelete:  {inPrograms, false, forceDelete},
-	SaveManifest: {inBundle, true, saveManifest},
-	WriteFile:    {inBundle, true, writeFile},
-	CopyFile:     {inLogs, true, copyFile},
-	Remove:       {inBundle, false, remove},
-	MakeFIFOs:    {inBundle, true, makeFIFOs},
-	CreateLog:    {inLogs, true, createLog},
-	Mount:        {inRootfs, true, mountRootfs},
-	Unmount:      {inRootfs, false, unmountRootfs},
-	Reserve:      {inLedger, true, reserve},
-	Update:       {inLedger, true, update},
-	Finish:       {inLedger, false, finish},
-	Release:      {inLedger, false, release},
-	Get:          {readingLedger, false, get},
-	Held:         {readingLedger, false, held},
-	Upkeep:       {inLedger, false, upkeep},
-	Lost:         {readingLedger, false, lost},
+// effect says what becomes of an operation whose server has died before it begins.
+type effect bool
+
+const (
+	builds   effect = true  // It is dropped.
+	harmless effect = false // It only looks, cleans up or keeps an exit, and is done all the same.
+)
+
+// kinds has every operation. The names are for the wire, the log and failpoints.
+var kinds = []*kind{
+	define[Plan]("plan", inPrograms, harmless),
+	define[Inspect]("inspect", inPrograms, harmless),
+	define[BundleIsGone]("bundle.check", inPrograms, harmless),
+	define[ViewDockerd]("dockerd.view", inPrograms, harmless),
+	define[ForceDelete]("runtime.force-delete", inPrograms, harmless),
+
+	define[SaveManifest]("manifest", inBundle, builds),
+	define[WriteFile]("file.write", inBundle, builds),
+	define[MakeFIFOs]("fifos", inBundle, builds),
+	define[Remove]("file.remove", inBundle, harmless),
+	define[CopyFile]("file.copy", inLogs, builds),
+	define[Truncate]("file.truncate", inLogs, harmless),
+	define[CreateLog]("log-file", inLogs, builds),
+	define[Prepare]("prepare", inRootfs, builds),
+	define[Unmount]("unmount", inRootfs, harmless),
+
+	define[Reserve]("ledger.reserve", inLedger, builds),
+	define[Update]("ledger.update", inLedger, builds),
+	define[Finish]("ledger.finish", inLedger, harmless),
+	define[Release]("ledger.release", inLedger, harmless),
+	define[Upkeep]("ledger.upkeep", inLedger, harmless),
+	define[NoteMount]("ledger.mount", readingLedger, harmless),
+	define[Get]("ledger.get", readingLedger, harmless),
+	define[Held]("ledger.held", readingLedger, harmless),
+	define[Lost]("ledger.lost", readingLedger, harmless),
 }
+
+type kind struct {
+	name   string
+	area   area
+	effect effect
+	typ    reflect.Type
+	run    func(w *work, op json.RawMessage) (any, error)
+}
+
+func define[O Op[R], R any](name string, area area, effect effect) *kind {
+	return &kind{name, area, effect, reflect.TypeFor[O](), func(w *work, encoded json.RawMessage) (any, error) {
+		var op O
+		if err := json.Unmarshal(encoded, &op); err != nil {
+			return nil, err
+		}
+		return op.run(w)
+	}}
+}
+
+// Request is an Op for one task. One on a whole ledger needs only the task's LedgerDir.
+type Request struct {
+	Op   any
+	Task state.Task
+	Env  Env
+}
+
+// Env is what matters of the environment of the containerd that made a pod.
+type Env struct {
+	Path, Settings, Address string `json:",omitempty"`
+}
+
+func kindOf(op any) *kind {
+	return kinds[slices.IndexFunc(kinds, func(k *kind) bool { return k.typ == reflect.TypeOf(op) })]
+}
+
+// NameOf returns an operation's name.
+func NameOf(op any) string { return kindOf(op).name }
 
 // Queue names the operations that are done one at a time.
-func (op *Op) Queue() string {
-	if op.Task.RunID == "" {
-		return string(verbs[op.Verb].area) + " " + op.Task.LedgerDir
-	}
-	return string(verbs[op.Verb].area) + " " + op.Task.RunID
-}
+func (r *Request) Queue() string { return queueName(kindOf(r.Op).area, &r.Task) }
+
+func queueName(a area, t *state.Task) string { return string(a) + " " + cmp.Or(t.RunID, t.LedgerDir) }
 
 // WritesLedger reports whether the operation may wait for the ledger's disk to flush.
-func (op *Op) WritesLedger() bool { return verbs[op.Verb].area == inLedger }
+func (r *Request) WritesLedger() bool { return kindOf(r.Op).area == inLedger }
 
 // Builds reports whether the operation is dropped when its server dies before it begins.
-func (op *Op) Builds() bool { return verbs[op.Verb].builds }
+func (r *Request) Builds() bool { return kindOf(r.Op).effect == builds }
+
+// Reply is the outcome of a request.
+type Reply struct {
+	// Stalled marks an interim reply: the operation, or one before it, has taken
+	// timeouts.DiskStall and is not done. The final reply follows when it is.
+	Stalled bool            `json:"-"`
+	Failure *state.Failure  `json:",omitempty"`
+	Result  json.RawMessage `json:",omitempty"`
+}
+
+// NewReply returns the reply for what an operation has returned.
+func NewReply(result any, err error) Reply {
+	encoded, _ := json.Marshal(result) // No result has a value that JSON cannot hold.
+	return Reply{Result: encoded, Failure: taskapi.Failure(err)}
+}
+
+// Outcome is the reverse of NewReply.
+func Outcome[R any](r Reply) (result R, err error) {
+	if err = json.Unmarshal(r.Result, &result); r.Failure != nil {
+		err = r.Failure
+	}
+	return result, err
+}

@@ -4,103 +4,125 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"hash/fnv"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
-	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-// The worker is this same executable, started with workerEnv set and a socket as
-// workerFD. It reads one JSON value for each Op, and writes a reply for each. A
+// The worker is this same executable, started with WorkerAction as its argument and a socket as
+// workerFD. It reads one JSON value for each request, and writes one for each reply. A
 // first reply, with no queue, says that it is ready.
 const (
-	workerEnv = "SANDBOX_SHIM_WORKER"
-	workerFD  = 3
+	WorkerAction = "worker"
+	workerFD     = 3
 	// maxLedgerOps bounds the threads that a stalled ledger takes while pods come and go.
 	maxLedgerOps = 64
 	// gcPercent keeps the heap near what is live, which is little. By default Go lets it grow to 4 MiB.
 	gcPercent = 25
 )
 
-type reply struct {
-	Queue  string
-	Result Result
+type sentRequest struct {
+	Name string
+	Op   json.RawMessage
+	Task *state.Task
+	Env  Env
 }
 
-// The worker takes over before main, so that any program that imports package task can be one.
-func init() {
-	if os.Getenv(workerEnv) == "" {
-		return
-	}
-	_ = os.Unsetenv(workerEnv)
+type sentReply struct {
+	Queue string
+	Reply
+}
+
+func encodeRequest(r *Request) []byte {
+	op, _ := json.Marshal(r.Op) // Neither has a value that JSON cannot hold.
+	encoded, _ := json.Marshal(sentRequest{NameOf(r.Op), op, &r.Task, r.Env})
+	return encoded
+}
+
+// work is what an operation is for.
+type work struct {
+	*state.Task
+	env Env
+	// detachedLedger, if set, is the way to a ledger that is no longer at LedgerDir.
+	detachedLedger string
+}
+
+// RunWorker returns when the client has gone and the operations in hand are done. The caller's goroutine must be
+// locked to the main thread, which thus never gets stuck. The client looks at that thread to see if the worker lives.
+func RunWorker() error {
 	debug.SetGCPercent(gcPercent)
-	// At shutdown it has the last exits to write. It ends when its socket closes.
+	// At shutdown it has the last exits to write.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGUSR1)
 	_ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0)
-	if socket, err := unixsock.Inherit(workerFD); err == nil {
-		// init is locked to the main thread, and waking that would delay every operation.
-		var serving sync.WaitGroup
-		serving.Go(func() { serve(socket) })
-		serving.Wait()
+	socket, err := unixsock.Inherit(workerFD)
+	if err != nil {
+		return fmt.Errorf("the disk worker is started by the shim, not by hand: %w", err)
 	}
-	os.Exit(0)
+	var serving sync.WaitGroup
+	serving.Go(func() { serve(socket) })
+	serving.Wait()
+	return nil
 }
 
-// serve returns when the client has gone and the operations in hand are done.
 func serve(socket *os.File) {
+	var working sync.WaitGroup
+	defer working.Wait()
 	sender := wire.NewSender(socket)
-	send := func(r reply) {
+	send := func(r sentReply) {
 		encoded, _ := json.Marshal(r)
 		sender.Write(func(b []byte) []byte { return append(b, encoded...) })
 	}
-	send(reply{})
-	var working sync.WaitGroup
-	defer working.Wait()
+	send(sentReply{})
 	ledgerSlots := map[string]chan struct{}{}
 	for decoder := json.NewDecoder(socket); ; {
-		op := new(Op)
-		if decoder.Decode(op) != nil {
+		var r sentRequest
+		if decoder.Decode(&r) != nil {
 			return
 		}
-		if ledgerSlots[op.Task.LedgerDir] == nil {
-			ledgerSlots[op.Task.LedgerDir] = make(chan struct{}, maxLedgerOps)
+		if ledgerSlots[r.Task.LedgerDir] == nil {
+			ledgerSlots[r.Task.LedgerDir] = make(chan struct{}, maxLedgerOps)
 		}
-		slots := ledgerSlots[op.Task.LedgerDir]
+		k := kinds[slices.IndexFunc(kinds, func(k *kind) bool { return k.name == r.Name })]
+		w, slots := &work{Task: r.Task, env: r.Env}, ledgerSlots[r.Task.LedgerDir]
 		working.Go(func() {
-			if op.WritesLedger() {
+			if k.area == inLedger {
 				slots <- struct{}{}
 				defer func() { <-slots }()
 			}
-			r := reply{Queue: op.Queue()}
-			r.Result.Failure = taskapi.Failure(perform(op, &r.Result, socket))
-			send(r)
+			send(sentReply{queueName(k.area, r.Task), NewReply(w.perform(k, r.Op, socket))})
 		})
 	}
 }
 
-func perform(op *Op, result *Result, client *os.File) (err error) {
+func (w *work) perform(k *kind, op json.RawMessage, client *os.File) (result any, err error) {
 	defer func() {
 		if value := recover(); value != nil {
-			err = fmt.Errorf("the disk worker recovered from a panic in %s: %v\n%s", op.Verb, value, debug.Stack())
+			err = fmt.Errorf("the disk worker recovered from a panic in %s: %v\n%s", k.name, value, debug.Stack())
 		}
 	}()
-	if area := verbs[op.Verb].area; area != inPrograms && area != readingLedger {
-		defer lock(op.Task.LockFile, op.Queue())()
+	if k.area != inPrograms && k.area != readingLedger {
+		defer w.lockArea(k.area)()
 	}
 	// A successor starts only after the server's sockets have closed. So either
 	// this sees that, or the successor's operation finds the lock taken.
-	if op.Builds() && hasHungUp(client) {
-		return errors.New("the server is gone")
+	if k.effect == builds && hasHungUp(client) {
+		return nil, errors.New("the server is gone")
 	}
-	return verbs[op.Verb].run(op, result)
+	if k.area == inLedger || k.area == readingLedger {
+		if err := w.findLedger(); err != nil {
+			return nil, err
+		}
+	}
+	return k.run(w, op)
 }
 
 func hasHungUp(socket *os.File) bool {
@@ -109,26 +131,5 @@ func hasHungUp(socket *os.File) bool {
 		if _, err := unix.Poll(fds, 0); !errors.Is(err, unix.EINTR) {
 			return fds[0].Revents != 0
 		}
-	}
-}
-
-// lock locks the byte of a file that stands for name. The file is in the server's
-// directory, and without that there is no other server's worker to wait for.
-func lock(file, name string) (unlock func()) {
-	fd, err := unix.Open(file, unix.O_WRONLY|unix.O_CREAT|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
-	if err != nil {
-		return func() {}
-	}
-	hash := fnv.New64a()
-	_, _ = hash.Write([]byte(name))
-	region := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(hash.Sum64() >> 2), Len: 1}
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLKW, &region)
-	}
-	return func() {
-		// A child between fork and exec shares the lock, so closing is not enough.
-		region.Type = unix.F_UNLCK
-		_ = unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLK, &region)
-		_ = unix.Close(fd)
 	}
 }

@@ -1,7 +1,9 @@
 package disk
 
 import (
+	"encoding/json"
 	"os"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -9,24 +11,34 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+func TestMain(m *testing.M) {
+	if !slices.Contains(os.Args, WorkerAction) {
+		m.Run()
+	} else if err := RunWorker(); err != nil {
+		panic(err)
+	}
+}
+
+func errorOf[T any](_ T, err error) error { return err }
+
 // The test stands in for the worker of an earlier server, which is stuck with the lock.
 func TestOperationWaitsForAnEarlierWorkerAndHoldsUpOnlyItsOwnArea(t *testing.T) {
 	task, client := newRun(t), new(Client)
 	file := task.Bundle.Private("file")
-	write := Op{Verb: WriteFile, Task: task, Paths: []string{file}, Data: []byte("first")}
-	unlock := lock(task.LockFile, write.Queue())
+	write := WriteFile{file, []byte("first")}
+	unlock := (&work{Task: &task}).lockArea(inBundle)
 
-	_, err := client.Await(t.Context(), write, UntilStalled)
+	_, err := Await(t.Context(), client, &task, Env{}, write, UntilStalled)
 	require.ErrorIs(t, err, ErrStalled)
 	write.Data = []byte("second")
-	_, err = client.Await(t.Context(), write, UntilStalled)
+	_, err = Await(t.Context(), client, &task, Env{}, write, UntilStalled)
 	require.ErrorIs(t, err, ErrStalled)
-	_, err = client.Await(t.Context(), Op{Verb: CreateLog, Task: task, Paths: []string{task.Bundle.Join("log")}}, UntilDone)
+	_, err = Await(t.Context(), client, &task, Env{}, CreateLog{task.Bundle.Join("log")}, UntilDone)
 	require.NoError(t, err)
 	assert.NoFileExists(t, file)
 
 	unlock()
-	_, err = client.Await(t.Context(), Op{Verb: SaveManifest, Task: task}, UntilDone)
+	_, err = Await(t.Context(), client, &task, Env{}, SaveManifest{}, UntilDone)
 	require.NoError(t, err)
 	content, err := os.ReadFile(file)
 	require.NoError(t, err)
@@ -44,16 +56,21 @@ func TestOnlyCleanUpsBeginAfterTheServersDeath(t *testing.T) {
 	old, late := task.Bundle.Join("old"), task.Bundle.Join("late")
 	require.NoError(t, os.WriteFile(old, nil, 0o600))
 
-	require.Error(t, perform(&Op{Verb: WriteFile, Task: task, Paths: []string{late}}, new(Result), socket))
-	require.NoError(t, perform(&Op{Verb: Remove, Task: task, Paths: []string{old}}, new(Result), socket))
+	perform := func(op any) error {
+		encoded, err := json.Marshal(op)
+		require.NoError(t, err)
+		return errorOf((&work{Task: &task}).perform(kindOf(op), encoded, socket))
+	}
+	require.Error(t, perform(WriteFile{Path: late}))
+	require.NoError(t, perform(Remove{[]string{old}}))
 	assert.NoFileExists(t, late)
 	assert.NoFileExists(t, old)
 }
 
 func TestPanicInTheWorkerFailsOnlyItsOperation(t *testing.T) {
 	task, client := newRun(t), new(Client)
-	_, err := client.Await(t.Context(), Op{Verb: WriteFile, Task: task}, UntilDone) // it has no path
+	_, err := Await(t.Context(), client, &task, Env{}, Upkeep{}, UntilDone) // The task has no ledger.
 	require.ErrorContains(t, err, "recovered from a panic")
-	_, err = client.Await(t.Context(), Op{Verb: SaveManifest, Task: task}, UntilDone)
+	_, err = Await(t.Context(), client, &task, Env{}, SaveManifest{}, UntilDone)
 	require.NoError(t, err)
 }

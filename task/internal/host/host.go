@@ -14,9 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/descriptors"
-	"github.com/sandboxshim/sandboxshim/internal/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/descriptors"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 	"github.com/sandboxshim/sandboxshim/runtime"
+	"github.com/sandboxshim/sandboxshim/runtime/warmup"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
@@ -35,7 +36,7 @@ func (Kernel) Admit() error {
 }
 
 // ExpectLaunch says that the runtime is about to start a process.
-func (Kernel) ExpectLaunch() { runtime.ExpectMigration() }
+func (Kernel) ExpectLaunch() { warmup.ForLaunch() }
 
 // Identify fills in what can be learned of a task's init only while it lives.
 func (Kernel) Identify(t *state.Task) {
@@ -60,11 +61,6 @@ func (Kernel) Pids(t *state.Task) ([]uint32, error) { return t.Cgroup.Pids() }
 // Stats returns the container's metrics.
 func (Kernel) Stats(t *state.Task) (proto.Message, error) { return t.Cgroup.Stats() }
 
-// WatchMemory calls notify whenever the container may have had an OOM kill.
-func (Kernel) WatchMemory(t *state.Task, notify func()) (stop func(), err error) {
-	return t.Cgroup.WatchMemory(notify)
-}
-
 // OOMKills returns the cgroup's count of OOM kills, and whether init has outlived
 // them so far. It updates the task's OOM.InChildren.
 func (Kernel) OOMKills(t *state.Task) (kills uint64, initLives bool) {
@@ -85,13 +81,7 @@ func (Kernel) Account(t *state.Task, e *state.Ending, samples []string) {
 	}
 	usage := t.Cgroup.Usage(samples)
 	usage.OOMKills += childOOMKills(t)
-	t.Account(e, usage, func() bool {
-		// The kernel's log is exact. Without it, a kill among the siblings must do as evidence.
-		if logged, err := runtime.LoggedOOMKill(int(t.Init.Pid), t.CreatedAt); err == nil {
-			return logged
-		}
-		return !t.OOM.KillSent && t.Cgroup.ParentOOMKills() > t.OOM.ParentBefore
-	})
+	t.Account(e, usage, func() bool { return diedOfOOM(t) })
 }
 
 // SignalOthers signals the container's processes apart from init, which only its parent may signal.

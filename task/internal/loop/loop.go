@@ -9,15 +9,19 @@ package loop
 
 import (
 	"iter"
+	"runtime"
 	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
 )
 
-// Clock is time and background work. Both functions call f later, from outside the loop.
+// Clock is time and background work. AfterFunc and Go call f later, from outside the loop.
 type Clock interface {
 	Now() time.Time
+	Uptime() uptime.Instant
 	AfterFunc(d time.Duration, f func()) (stop func() bool)
 	Go(f func())
 }
@@ -25,8 +29,9 @@ type Clock interface {
 // SystemClock is the real Clock.
 type SystemClock struct{}
 
-func (SystemClock) Now() time.Time { return time.Now() }
-func (SystemClock) Go(f func())    { go f() }
+func (SystemClock) Now() time.Time         { return time.Now() }
+func (SystemClock) Uptime() uptime.Instant { return uptime.Now() }
+func (SystemClock) Go(f func())            { go f() }
 func (SystemClock) AfterFunc(d time.Duration, f func()) func() bool {
 	return time.AfterFunc(d, f).Stop
 }
@@ -111,6 +116,7 @@ func (l *Loop) guard(name string, f func()) {
 func (l *Loop) Go(name string, around func(turn func()), work func()) {
 	j := new(job)
 	next, stop := iter.Pull(func(yield func(struct{}) bool) {
+		growStack()
 		j.yield = yield
 		l.guard(name, work)
 		delete(l.jobs, j)
@@ -118,6 +124,15 @@ func (l *Loop) Go(name string, around func(turn func()), work func()) {
 	j.turn, j.stop = func() { around(func() { next() }) }, stop
 	l.jobs[j] = struct{}{}
 	l.wake(j)
+}
+
+// growStack gives a new goroutine the stack that a job needs, while there is little to copy.
+// Doubling it step by step, deep in a job's calls, takes a tenth of the server's CPU.
+//
+//go:noinline
+func growStack() {
+	var frame [10 << 10]byte
+	runtime.KeepAlive(&frame)
 }
 
 func (l *Loop) wake(j *job) {

@@ -4,54 +4,44 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"net"
-	"os"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"github.com/containerd/ttrpc"
+	eventsapi "github.com/containerd/containerd/api/services/ttrpc/events/v1"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
 )
 
 // daemonLink is the connection to containerd that all queues share.
 type daemonLink struct {
-	ctx context.Context
-	// dial connects to an address, and says since when it has been listening.
-	dial func(ctx context.Context, address string) (conn net.Conn, since time.Time, err error)
-	// dialing admits one queue at a time to connect, while the others wait.
-	dialing chan struct{}
+	ctx   context.Context
+	ports Ports
+	// mayDial has a token that lets one queue at a time connect, while the others wait.
+	mayDial chan struct{}
 	retry   chan struct{}
+	current atomic.Pointer[connection]
 
 	mu        sync.Mutex
 	addresses map[string]uint64 // the highest rank that each was given
-	current   *connection
+	lastStart daemonStart
+	// lastRefused is the latest moment at which nobody was listening.
+	lastRefused uptime.Instant
 }
 
 type connection struct {
-	*ttrpc.Client
-	listening time.Time // when containerd made its socket
-	since     time.Time // when containerd came back, as far as is known
-	closed    atomic.Bool
+	daemonStart
+	events eventsapi.TTRPCEventsService
+	// ctx ends when either side closes the connection.
+	ctx   context.Context
+	close context.CancelFunc
 }
 
-func newDaemonLink(ctx context.Context, address string) *daemonLink {
-	return &daemonLink{
-		ctx: ctx, dial: dialSocket, dialing: make(chan struct{}, 1), retry: make(chan struct{}, 1),
-		addresses: map[string]uint64{address: 0},
-	}
-}
-
-func dialSocket(ctx context.Context, address string) (conn net.Conn, since time.Time, err error) {
-	path := strings.TrimPrefix(address, "unix://")
-	conn, err = new(net.Dialer).DialContext(ctx, "unix", path)
-	if socket, err := os.Stat(path); err == nil {
-		since = socket.ModTime()
-	}
-	return conn, since, err
+func newDaemonLink(ctx context.Context, address string, ports Ports) *daemonLink {
+	d := &daemonLink{ctx: ctx, ports: ports, mayDial: make(chan struct{}, 1), retry: make(chan struct{}, 1), addresses: map[string]uint64{address: 0}}
+	d.mayDial <- struct{}{}
+	return d
 }
 
 // AddAddress notes a ttrpc address that containerd has had, which changes with its
@@ -64,61 +54,62 @@ func (d *daemonLink) AddAddress(address string, rank uint64) {
 
 // Reachable reports whether containerd is listening.
 func (d *daemonLink) Reachable() bool {
-	conn, _ := d.dialAny()
-	return conn != nil && conn.Close() == nil
+	_, listening := d.probe()
+	return listening
 }
 
-func (d *daemonLink) dialAny() (net.Conn, time.Time) {
+func (d *daemonLink) probe() (_ daemonStart, listening bool) {
+	conn := d.dialAny()
+	if conn == nil {
+		return daemonStart{}, false
+	}
+	conn.close()
+	return conn.daemonStart, true
+}
+
+// dialAny returns nil if nobody listens at any address.
+func (d *daemonLink) dialAny() *connection {
+	began := d.ports.Clock.Uptime()
 	d.mu.Lock()
 	addresses := slices.SortedFunc(maps.Keys(d.addresses), func(a, b string) int { return cmp.Compare(d.addresses[b], d.addresses[a]) })
 	d.mu.Unlock()
+	ctx, end := context.WithCancel(d.ctx)
 	for _, address := range addresses {
-		if conn, since, err := d.dial(d.ctx, address); err == nil {
-			return conn, since
+		if events, process, err := d.ports.Dial(ctx, address, end); err == nil {
+			return &connection{d.noteListening(process), events, ctx, end}
 		}
 	}
-	return nil, time.Time{}
+	end()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.lastRefused = max(d.lastRefused, began)
+	return nil
 }
 
-// connection waits until there is a connection. It returns nil when the outbox has ended.
-func (d *daemonLink) connection() *connection {
-	d.dialing <- struct{}{}
-	defer func() { <-d.dialing }()
-	for pause := timeouts.MinEventRetry; d.ctx.Err() == nil; pause = min(2*pause, timeouts.MaxEventRetry) {
-		d.mu.Lock()
-		current := d.current
-		d.mu.Unlock()
-		if current != nil {
-			return current
-		}
-		conn, listening := d.dialAny()
-		if conn == nil {
-			sleep(d.ctx, pause, d.retry)
-			continue
-		}
-		next := &connection{listening: listening, since: listening}
-		if pause > timeouts.MinEventRetry {
-			next.since = time.Now() // we have seen the outage end
-		}
-		stop := context.AfterFunc(d.ctx, func() { _ = conn.Close() })
-		next.Client = ttrpc.NewClient(conn, ttrpc.WithOnClose(func() {
-			stop()
-			next.closed.Store(true)
-		}))
-		d.mu.Lock()
-		d.current = next
-		d.mu.Unlock()
+// connected returns the connection if it is open, or else nil.
+func (d *daemonLink) connected() *connection {
+	if conn := d.current.Load(); conn != nil && conn.ctx.Err() == nil {
+		return conn
 	}
 	return nil
 }
 
-func (d *daemonLink) disconnect(broken *connection) {
-	_ = broken.Close()
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.current == broken {
-		d.current = nil
+// connection waits until there is a connection. It returns nil if ctx ends first.
+func (d *daemonLink) connection(ctx context.Context) *connection {
+	if d.ports.Receive(ctx, d.mayDial) {
+		defer func() { d.mayDial <- struct{}{} }()
 	}
+	for pauses := timeouts.EventRetries(); ctx.Err() == nil; {
+		if conn := d.connected(); conn != nil {
+			return conn
+		}
+		if conn := d.dialAny(); conn != nil {
+			d.current.Store(conn)
+			return conn
+		}
+		d.ports.sleep(ctx, pauses.Next(), d.retry)
+	}
+	return nil
 }
 
 // retryNow cuts short the pause between two tries to connect.

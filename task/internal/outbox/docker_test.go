@@ -2,9 +2,6 @@ package outbox
 
 import (
 	"context"
-	"net"
-	"os"
-	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -12,44 +9,65 @@ import (
 
 	"github.com/containerd/containerd/api/types"
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
+	"github.com/sandboxshim/sandboxshim/task/internal/callers"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
 // dockerTask is a container of Docker's that started a moment ago, under a dockerd that has restored.
 type dockerTask struct {
 	*daemon
 	outbox         *Outbox
-	started        time.Time
+	taskStarted    uptime.Instant
 	restored, over atomic.Bool
-	collect        context.CancelFunc
+	view           atomic.Pointer[callers.DockerdView]
+	inherited      bool
+	execID         string
+	// answers has dockerd's answer to the next question. It is false for good, unless a test replaces the channel.
+	answers  chan bool
+	withdraw context.CancelCauseFunc
 }
 
 func dockerScenario(t *testing.T, play func(t *testing.T, c *dockerTask)) {
 	t.Helper()
 	d := &daemon{}
 	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
-		d.set(func() { d.since = time.Now().Add(-time.Second) })
-		c := &dockerTask{daemon: d, outbox: o, started: time.Now()}
+		d.set(func() { d.started = now().Add(-time.Second) })
+		c := &dockerTask{daemon: d, outbox: o, taskStarted: now()}
 		c.restored.Store(true)
-		o.restored = func(string) bool { return c.restored.Load() }
+		o.ports.Restored = func(string) bool { return c.restored.Load() }
+		c.view.Store(new(callers.DockerdView))
+		o.ports.ViewDockerd = func(*state.Task) callers.DockerdView { return *c.view.Load() }
+		c.answers = make(chan bool)
+		close(c.answers)
+		o.ports.AskDockerd = func(ctx context.Context, _ *state.Task, _ string) bool {
+			select {
+			case running := <-c.answers:
+				return running
+			case <-ctx.Done():
+				return false
+			}
+		}
 		time.Sleep(time.Second)
 		play(t, c)
 	})
 }
 
 func (c *dockerTask) exit() {
-	wanted, collect := context.WithCancel(context.Background())
-	c.collect = collect
+	wanted, withdraw := context.WithCancelCause(context.Background())
+	c.withdraw = withdraw
 	exit := &types.Envelope{Topic: "exit"}
-	c.outbox.Add(Event{TaskID: "a", Envelope: exit, Occurred: time.Now(), Docker: &DockerExit{
-		Started: c.started, Repeat: []*types.Envelope{exit}, Wanted: wanted, Over: func() { c.over.Store(true) },
+	c.outbox.Add(Event{TaskID: "a", Envelope: exit, Occurred: now(), Docker: &DockerExit{
+		Task: new(state.Task), ExecID: c.execID, Inherited: c.inherited,
+		Started: c.taskStarted, Repeat: []*types.Envelope{exit}, Wanted: wanted, Over: func() { c.over.Store(true) },
 	}})
 }
 
+func (c *dockerTask) collect()         { c.withdraw(ErrCollected) }
 func (c *dockerTask) stopContainerd()  { c.set(func() { c.down = true }) }
-func (c *dockerTask) startContainerd() { c.set(func() { c.down, c.since = false, time.Now() }) }
+func (c *dockerTask) startContainerd() { c.set(func() { c.down, c.started = false, now() }) }
 
 func (c *dockerTask) exitDuringOutage() {
 	c.stopContainerd()
@@ -68,7 +86,7 @@ func (c *dockerTask) assertRepeatsCoverBackOff(t *testing.T) {
 	for second := range 72 + 1 {
 		assert.Greater(t, heard[second+15], heard[second], "nothing for a dockerd that reconnects after %d s", second+1)
 	}
-	copies := len(c.after(3 * time.Second))
+	copies := len(c.after(3*time.Second + timeouts.DaemonLoad))
 	assert.Len(t, c.after(time.Hour), copies, "the repeats have a bound")
 	assert.True(t, c.over.Load())
 	assert.Zero(t, c.outbox.Len())
@@ -109,13 +127,14 @@ func TestDockerExitIsSentOnceWithoutARecentOutage(t *testing.T) {
 		"started since containerd did": func(*dockerTask) {},
 		"long after an outage": func(c *dockerTask) {
 			c.startContainerd()
-			time.Sleep(timeouts.DockerReconnect)
+			c.view.Store(&callers.DockerdView{SaysRunning: true})
+			time.Sleep(timeouts.DockerReconnect + timeouts.DaemonLoad)
 		},
 		// Without live-restore, it waits for the exits of the containers that it stops.
 		"while dockerd restores": func(c *dockerTask) {
 			c.startContainerd()
 			c.restored.Store(false)
-			time.Sleep(time.Millisecond)
+			time.Sleep(time.Second)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -142,6 +161,76 @@ func TestDockerExitIsNotRepeatedOnceCollected(t *testing.T) {
 	})
 }
 
+func TestRepeatsWaitForDockerdsReadingAndEndWithItsRecord(t *testing.T) {
+	for name, sinceOutage := range map[string]time.Duration{"soon after an outage": time.Second, "long after it": time.Hour} {
+		t.Run(name, func(t *testing.T) {
+			dockerScenario(t, func(t *testing.T, c *dockerTask) {
+				c.startContainerd()
+				time.Sleep(sinceOutage)
+				c.view.Store(&callers.DockerdView{SaysRunning: true, Reading: true})
+				c.exit()
+				assert.Len(t, c.after(time.Hour), 1)
+				c.view.Store(&callers.DockerdView{SaysRunning: true})
+				assert.Len(t, c.after(timeouts.DockerDrain), 1)
+				assert.Len(t, c.after(timeouts.DockerRepeat), 2)
+				assert.Len(t, c.after(100*timeouts.DockerRepeat), 102)
+				c.view.Store(&callers.DockerdView{SaysEnded: true})
+				assert.Len(t, c.after(time.Hour), 102)
+				assert.True(t, c.over.Load())
+			})
+		})
+	}
+}
+
+func TestNoCopyGoesToADockerdThatWaitsForTheContainersLock(t *testing.T) {
+	dockerScenario(t, func(t *testing.T, c *dockerTask) {
+		c.answers = make(chan bool)
+		c.view.Store(&callers.DockerdView{SaysRunning: true})
+		c.exitDuringOutage()
+		assert.Len(t, c.after(time.Hour), 1)
+		close(c.answers)
+		assert.Len(t, c.after(timeouts.Subscribers/2), 1)
+		assert.Len(t, c.after(timeouts.Subscribers), 2, "it has the lock now, and has not called Delete")
+		c.collect()
+	})
+}
+
+func TestExitOfAnExecIsRepeatedWhileDockerdSaysThatItRuns(t *testing.T) {
+	dockerScenario(t, func(t *testing.T, c *dockerTask) {
+		c.execID, c.answers = "exec", make(chan bool, 4)
+		c.exitDuringOutage()
+		assert.Len(t, c.after(time.Hour), 1, "dockerd is suspended")
+		for range cap(c.answers) { // Each copy takes two.
+			c.answers <- true
+		}
+		close(c.answers)
+		assert.Len(t, c.after(time.Hour), 3)
+		assert.True(t, c.over.Load())
+	})
+}
+
+func TestInheritedDockerExitIsSentUnlessDockerdHasIt(t *testing.T) {
+	for name, tc := range map[string]struct {
+		happens func(*dockerTask)
+		copies  int
+	}{
+		"dockerd is silent":    {func(*dockerTask) {}, 1},
+		"the pod disconnects":  {func(c *dockerTask) { c.withdraw(nil) }, 1},
+		"dockerd calls Delete": {(*dockerTask).collect, 0},
+		"dockerd saves it":     {func(c *dockerTask) { c.view.Store(&callers.DockerdView{SaysEnded: true}) }, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dockerScenario(t, func(t *testing.T, c *dockerTask) {
+				c.inherited = true
+				c.exit()
+				assert.Empty(t, c.after(time.Second))
+				tc.happens(c)
+				assert.Len(t, c.after(time.Hour), tc.copies)
+			})
+		})
+	}
+}
+
 func TestDeleteDoesNotFlushAHeldDockerExit(t *testing.T) {
 	dockerScenario(t, func(t *testing.T, c *dockerTask) {
 		c.exitDuringOutage()
@@ -162,42 +251,4 @@ func TestDockerExitOfAnOutageIsKeptFromADockerdThatStarts(t *testing.T) {
 		c.restored.Store(true)
 		assert.True(t, slices.Contains(c.after(timeouts.DockerRepeat), "exit"), "the restore has left the task")
 	})
-}
-
-func TestIsDockers(t *testing.T) {
-	for stdout, want := range map[string]bool{
-		"/var/run/docker/containerd/id/id-stdout":                     true,
-		"/run/user/1000/docker/containerd/id/init-stdout":             true,
-		"/var/run/docker/containerd/other/id-stdout":                  false,
-		"/run/containerd/fifo/123/id-stdout":                          false,
-		"/run/containerd/io.containerd.grpc.v1.cri/id/io/1/id-stdout": false,
-		"file:///var/log/containerd/id/log":                           false,
-		"":                                                            false,
-	} {
-		assert.Equal(t, want, IsDockers("id", stdout), stdout)
-	}
-}
-
-func TestDockerdHasRestored(t *testing.T) {
-	t.Chdir(t.TempDir()) // a socket's path must be short
-	const stdout = "containerd/id/id-stdout"
-	assert.False(t, dockerdHasRestored(stdout), "after a reboot")
-
-	require.NoError(t, os.MkdirAll(filepath.Dir(stdout), 0o700))
-	require.NoError(t, os.WriteFile(stdout, nil, 0o600))
-	assert.True(t, dockerdHasRestored(stdout), "another client with such a path")
-
-	require.NoError(t, os.Mkdir("libnetwork", 0o700))
-	assert.False(t, dockerdHasRestored(stdout), "stopped")
-
-	killed, err := net.ListenUnix("unix", &net.UnixAddr{Name: "libnetwork/a.sock"})
-	require.NoError(t, err)
-	killed.SetUnlinkOnClose(false)
-	require.NoError(t, killed.Close())
-	assert.False(t, dockerdHasRestored(stdout), "killed")
-
-	running, err := net.Listen("unix", "libnetwork/b.sock")
-	require.NoError(t, err)
-	defer running.Close()
-	assert.True(t, dockerdHasRestored(stdout), "running")
 }

@@ -1,32 +1,41 @@
 package outbox
 
-import "time"
+import (
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
+)
+
+// daemonStart says when a containerd process began to listen. The kernel does not
+// keep that moment, so it is known only to lie between two others.
+type daemonStart struct {
+	process          proc.Identity
+	earliest, latest uptime.Instant
+}
+
+// follows reports whether containerd is certain not to have been listening yet at a moment.
+func (s daemonStart) follows(moment uptime.Instant) bool { return moment <= s.earliest }
+
+// noteListening returns the start of a process that has just taken a connection.
+func (d *daemonLink) noteListening(process proc.Identity) daemonStart {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	// A containerd in another pid namespace has no identity, so only an outage tells it from the last one.
+	unidentified := process == proc.Identity{}
+	if process != d.lastStart.process || unidentified && d.lastRefused >= d.lastStart.latest {
+		// The kernel rounds a process's start down to a tick, and containerd needs longer than one.
+		earliest := max(uptime.OfTicks(process.StartTicks+1), d.lastRefused)
+		d.lastStart = daemonStart{process, earliest, min(d.ports.Clock.Uptime(), earliest.Add(timeouts.DaemonLoad))}
+	}
+	return d.lastStart
+}
 
 // WasDown reports whether containerd is down, or has come up since a recent moment.
 // It costs no system call while the outbox is connected.
-func (d *daemonLink) WasDown(at time.Time) bool {
-	d.mu.Lock()
-	current := d.current
-	d.mu.Unlock()
-	if current != nil && !current.closed.Load() {
-		return at.Before(current.listening)
+func (d *daemonLink) WasDown(at uptime.Instant) bool {
+	if conn := d.connected(); conn != nil {
+		return conn.follows(at)
 	}
-	conn, since := d.dialAny()
-	if conn == nil {
-		return true
-	}
-	_ = conn.Close()
-	return at.Before(since)
-}
-
-// Oldest returns the timestamp of the oldest undelivered event, or the zero time.
-func (o *Outbox) Oldest() (oldest time.Time) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	for _, q := range o.queues {
-		if at := q.events[0].Envelope.GetTimestamp().AsTime(); oldest.IsZero() || at.Before(oldest) {
-			oldest = at
-		}
-	}
-	return oldest
+	start, listening := d.probe()
+	return !listening || start.follows(at)
 }

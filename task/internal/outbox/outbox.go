@@ -1,5 +1,5 @@
 // Package outbox delivers events to containerd: at least once, in order for each
-// task, and however long containerd is away.
+// task, and however long containerd is away. Only their number has a limit.
 //
 // Each task has its own queue, with one event on its way at a time. So tasks take
 // turns on the connection, and an event that fails holds up only its own task.
@@ -20,20 +20,24 @@ import (
 	"github.com/containerd/ttrpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/failpoint"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/build/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
+	"github.com/sandboxshim/sandboxshim/task/internal/disk"
 )
 
 // Event is an event on its way.
 type Event struct {
 	// Key, if set, tells an event that is queued already, as after its keeper has connected again.
+	// A pod may give the key of a withdrawn exit to a later event, so the envelope must match too.
 	Key      string
 	TaskID   string
 	Envelope *types.Envelope
-	// Occurred, if set, is when what it tells of happened, which may be long before its timestamp.
-	Occurred time.Time
-	// Delivered, if set, is called when containerd has the event, or it has been withheld.
+	// Occurred is when what it tells of happened, or zero if only an earlier server knew.
+	Occurred uptime.Instant
+	// Delivered, if set, is called when containerd has the event, or it has been withheld or dropped.
 	Delivered func()
 	// Docker is set for an exit that dockerd must hear of.
 	Docker *DockerExit
@@ -44,6 +48,12 @@ type Event struct {
 type taskKey struct{ namespace, id string }
 
 type queue struct {
+	// ctx ends when the queue leaves the outbox.
+	ctx        context.Context
+	end        context.CancelFunc
+	overflowed bool
+	stopReview func() bool
+
 	events []*Event
 	byKey  map[string]*Event
 	// awaitedUntil is when the client that waits for the task's events gives up.
@@ -52,11 +62,16 @@ type queue struct {
 	expedited chan struct{}
 }
 
+// forgetKey leaves the entry of a later event that has the same key.
+func (q *queue) forgetKey(e *Event) {
+	if q.byKey[e.Key] == e {
+		delete(q.byKey, e.Key)
+	}
+}
+
 // Outbox holds the undelivered events for one containerd.
 type Outbox struct {
 	*daemonLink
-	ctx       context.Context
-	restored  func(stdout string) bool
 	reminding atomic.Int64 // the number of exits that dockerd has yet to collect
 
 	mu     sync.Mutex
@@ -64,30 +79,46 @@ type Outbox struct {
 }
 
 // New returns an outbox for containerd's ttrpc address. It delivers until ctx ends.
-func New(ctx context.Context, address string) *Outbox {
-	return &Outbox{daemonLink: newDaemonLink(ctx, address), ctx: ctx, restored: dockerdHasRestored, queues: map[taskKey]*queue{}}
+func New(ctx context.Context, address string, worker *disk.Client) *Outbox {
+	return NewWithPorts(ctx, address, systemPorts(ctx, worker))
+}
+
+// NewWithPorts is New for a simulation.
+func NewWithPorts(ctx context.Context, address string, ports Ports) *Outbox {
+	return &Outbox{daemonLink: newDaemonLink(ctx, address, ports), queues: map[taskKey]*queue{}}
 }
 
 // Add queues an event.
 func (o *Outbox) Add(e Event) {
-	if e.Occurred.IsZero() {
-		e.Occurred = e.Envelope.GetTimestamp().AsTime()
+	if e.Delivered == nil {
+		e.Delivered = func() {}
 	}
 	key := taskKey{e.Envelope.GetNamespace(), e.TaskID}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	q := o.queues[key]
 	if q == nil {
-		q = &queue{byKey: map[string]*Event{}, expedited: make(chan struct{})}
+		q = &queue{byKey: map[string]*Event{}, expedited: make(chan struct{}), stopReview: func() bool { return false }}
+		q.ctx, q.end = context.WithCancel(o.ctx)
 		o.queues[key] = q
-		go o.drain(key, q, &e)
+		o.ports.Clock.Go(func() { o.drain(key, q, &e) })
 	}
-	if queued := q.byKey[e.Key]; queued != nil && e.Key != "" {
+	if queued := q.byKey[e.Key]; queued != nil && e.Key != "" && proto.Equal(queued.Envelope, e.Envelope) {
 		queued.Delivered, queued.Docker = e.Delivered, e.Docker
 		return
 	}
 	q.events, q.byKey[e.Key] = append(q.events, &e), &e
+	o.bound(key, q)
 	o.retryNow()
+}
+
+// remove takes a queue out of the outbox. The caller holds mu.
+func (o *Outbox) remove(key taskKey, q *queue) {
+	if o.queues[key] == q {
+		delete(o.queues, key)
+	}
+	q.stopReview()
+	q.end()
 }
 
 // Expedite stops holding a task's events back for subscribers, for as long as a Delete waits for them.
@@ -96,7 +127,7 @@ func (o *Outbox) Expedite(namespace, id string) {
 	defer o.mu.Unlock()
 	if q := o.queues[taskKey{namespace, id}]; q != nil {
 		close(q.expedited)
-		q.awaitedUntil, q.expedited = time.Now().Add(timeouts.EventFlush), make(chan struct{})
+		q.awaitedUntil, q.expedited = o.ports.Clock.Now().Add(timeouts.EventFlush), make(chan struct{})
 		o.retryNow()
 	}
 }
@@ -111,73 +142,87 @@ func (o *Outbox) Len() (n int) {
 	return n + int(o.reminding.Load())
 }
 
+// Oldest returns the timestamp of the oldest undelivered event, or the zero time.
+func (o *Outbox) Oldest() (oldest time.Time) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for _, q := range o.queues {
+		if at := q.events[0].Envelope.GetTimestamp().AsTime(); oldest.IsZero() || at.Before(oldest) {
+			oldest = at
+		}
+	}
+	return oldest
+}
+
 // drain delivers a task's events, of which e is the first, until there are none.
 func (o *Outbox) drain(key taskKey, q *queue, e *Event) {
-	for more := true; more && o.deliver(q, e); {
+	for more := true; more; {
+		if o.deliver(q, e); o.ctx.Err() != nil {
+			return
+		}
 		o.mu.Lock()
-		delivered := e.Delivered
-		delete(q.byKey, e.Key)
+		q.forgetKey(e) // From here on, Add leaves the event alone.
 		o.mu.Unlock()
-		if e.Docker != nil && len(e.Docker.Repeat) > 0 && !e.repeated {
+		if sent := e; e.Docker != nil && len(e.Docker.Repeat) > 0 && !e.repeated {
 			o.reminding.Add(1)
-			go o.remind(e)
+			o.ports.Clock.Go(func() { o.remind(sent) })
 		}
-		if delivered != nil {
-			delivered()
-		}
+		e.Delivered()
 		o.mu.Lock()
 		q.events[0], q.events = nil, q.events[1:]
 		if more = len(q.events) > 0; more {
 			e = q.events[0]
 		} else {
-			delete(o.queues, key)
+			o.remove(key, q)
 		}
 		o.mu.Unlock()
 	}
 }
 
-// deliver tries until containerd takes or refuses the event, and reports false if
-// the outbox ends first. It sets no timeout: a stopped containerd would only get
-// duplicates when it woke.
-func (o *Outbox) deliver(q *queue, e *Event) bool {
-	for pause := timeouts.MinEventRetry; ; pause = min(2*pause, timeouts.MaxEventRetry) {
-		conn := o.connection()
+// deliver tries until containerd takes or refuses the event, or its queue ends.
+// It sets no timeout: a stopped containerd would only get duplicates when it woke.
+func (o *Outbox) deliver(q *queue, e *Event) {
+	if o.heardFromEarlierServer(e) {
+		return
+	}
+	for pauses := timeouts.EventRetries(); ; {
+		conn := o.connection(q.ctx)
 		if conn == nil {
-			return false
+			return
 		}
-		if !e.Occurred.After(conn.since) {
+		if conn.follows(e.Occurred) {
 			o.holdForSubscribers(q, conn)
 		}
 		if o.withheld(e, conn) {
-			return true
+			return
 		}
-		err := o.forward(conn, e)
+		err := o.forward(q.ctx, conn, e)
 		_, oversized := errors.AsType[*ttrpc.OversizedMessageErr](err)
 		switch _, answered := status.FromError(err); {
-		case err == nil:
-			return true
+		case err == nil || q.ctx.Err() != nil:
+			return
 		case oversized || status.Code(err) == codes.InvalidArgument:
 			log.G(o.ctx).WithError(err).Errorf("containerd refuses the event %s of task %s", e.Envelope.GetTopic(), e.TaskID)
-			return true
+			return
 		case !answered:
-			o.disconnect(conn)
+			conn.close()
 		}
 		log.G(o.ctx).WithError(err).Debugf("the event %s of task %s will be sent again", e.Envelope.GetTopic(), e.TaskID)
-		sleep(o.ctx, pause, nil)
+		o.ports.sleep(q.ctx, pauses.Next(), nil)
 	}
 }
 
 // holdForSubscribers gives containerd's clients time to return, unless one of them waits for the queue.
 func (o *Outbox) holdForSubscribers(q *queue, conn *connection) {
 	o.mu.Lock()
-	awaited, expedited := time.Now().Before(q.awaitedUntil), q.expedited
+	awaited, expedited := o.ports.Clock.Now().Before(q.awaitedUntil), q.expedited
 	o.mu.Unlock()
 	if !awaited {
-		sleep(o.ctx, min(time.Until(conn.since.Add(timeouts.Subscribers)), timeouts.Subscribers), expedited)
+		o.ports.sleep(q.ctx, conn.latest.Add(timeouts.Subscribers).Sub(o.ports.Clock.Uptime()), expedited)
 	}
 }
 
-func (o *Outbox) forward(conn *connection, e *Event) (err error) {
+func (o *Outbox) forward(ctx context.Context, conn *connection, e *Event) (err error) {
 	defer func() {
 		if value := recover(); value != nil {
 			log.G(o.ctx).Errorf("recovered from a panic while sending the event %s of task %s: %v", e.Envelope.GetTopic(), e.TaskID, value)
@@ -186,14 +231,6 @@ func (o *Outbox) forward(conn *connection, e *Event) (err error) {
 	}()
 	failpoint.ReachFor(e.TaskID, "event.forward.before")
 	defer failpoint.ReachFor(e.TaskID, "event.forward.after")
-	_, err = eventsapi.NewTTRPCEventsClient(conn.Client).Forward(o.ctx, &eventsapi.ForwardRequest{Envelope: e.Envelope})
+	_, err = conn.events.Forward(ctx, &eventsapi.ForwardRequest{Envelope: e.Envelope})
 	return err
-}
-
-func sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) {
-	select {
-	case <-time.After(d):
-	case <-wake:
-	case <-ctx.Done():
-	}
 }

@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"fmt"
 	"io"
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,7 +23,10 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
+	"github.com/sandboxshim/sandboxshim/task/internal/loop"
 )
 
 // daemon stands in for containerd, on a fake clock and with faults to order.
@@ -29,20 +34,30 @@ type daemon struct {
 	mu       sync.Mutex
 	down     bool
 	address  string
-	since    time.Time
+	started  uptime.Instant
 	dropNext bool // take the next event, but die before answering
 	topics   []string
 }
 
-func (d *daemon) dial(_ context.Context, address string) (net.Conn, time.Time, error) {
+// now is the uptime by synctest's clock.
+func now() uptime.Instant {
+	return uptime.Instant(time.Since(time.Date(1999, 12, 31, 0, 0, 0, 0, time.UTC)))
+}
+
+// bubbleClock has that uptime.
+type bubbleClock struct{ loop.SystemClock }
+
+func (bubbleClock) Uptime() uptime.Instant { return now() }
+
+func (d *daemon) dial(ctx context.Context, address string, lost func()) (eventsapi.TTRPCEventsService, proc.Identity, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.down || address != cmp.Or(d.address, "first") {
-		return nil, d.since, net.ErrClosed
+		return nil, proc.Identity{}, net.ErrClosed
 	}
 	ours, theirs := net.Pipe()
 	go d.serve(ours)
-	return theirs, d.since, nil
+	return newClient(ctx, theirs, lost), proc.Identity{Pid: 2, StartTicks: uint64(max(d.started/uptime.OfTicks(1)-1, 0))}, nil
 }
 
 func (d *daemon) serve(conn net.Conn) {
@@ -94,10 +109,9 @@ func (d *daemon) after(elapsed time.Duration) (topics []string) {
 func scenario(t *testing.T, d *daemon, play func(t *testing.T, o *Outbox, add func(id, topic string))) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		o := New(t.Context(), "first")
-		o.dial = d.dial
+		o := NewWithPorts(t.Context(), "first", Ports{Clock: bubbleClock{}, Receive: receive, Dial: d.dial})
 		play(t, o, func(id, topic string) {
-			o.Add(Event{TaskID: id, Envelope: &types.Envelope{Namespace: "ns", Topic: topic, Timestamp: timestamppb.Now()}})
+			o.Add(Event{TaskID: id, Occurred: now(), Envelope: &types.Envelope{Namespace: "ns", Topic: topic, Timestamp: timestamppb.Now()}})
 		})
 	})
 }
@@ -112,7 +126,7 @@ func TestBacklogOutlastsAnOutageAndWaitsForSubscribers(t *testing.T) {
 		assert.Equal(t, 3, o.Len())
 
 		d.set(func() { d.down = false })
-		assert.Empty(t, d.after(timeouts.MaxEventRetry))
+		assert.Empty(t, d.after(timeouts.EventRetries().Longest()))
 		add("new", "new create")
 		assert.Equal(t, []string{"new create"}, d.after(0), "a task with no backlog is not held")
 		all := d.after(timeouts.Subscribers)
@@ -125,8 +139,8 @@ func TestBacklogOutlastsAnOutageAndWaitsForSubscribers(t *testing.T) {
 func TestRecoveredBacklogWaitsForSubscribersToo(t *testing.T) {
 	d := &daemon{}
 	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
-		d.set(func() { d.since = time.Now().Add(-timeouts.Subscribers / 2) })
-		o.Add(Event{TaskID: "a", Envelope: &types.Envelope{Topic: "oom", Timestamp: timestamppb.New(time.Now().Add(-time.Minute))}})
+		d.set(func() { d.started = now().Add(-timeouts.DaemonLoad - timeouts.Subscribers/2) })
+		o.Add(Event{TaskID: "a", Envelope: &types.Envelope{Topic: "oom", Timestamp: timestamppb.New(time.Now().Add(time.Hour))}})
 		assert.Empty(t, d.after(timeouts.Subscribers/2-1))
 		assert.Equal(t, []string{"oom"}, d.after(1))
 	})
@@ -135,11 +149,11 @@ func TestRecoveredBacklogWaitsForSubscribersToo(t *testing.T) {
 func TestExitOfTheOutageThatIsLearnedLateWaitsForSubscribers(t *testing.T) {
 	d := &daemon{}
 	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
-		d.set(func() { d.since = time.Now().Add(-timeouts.Subscribers / 2) })
+		d.set(func() { d.started = now().Add(-timeouts.DaemonLoad - timeouts.Subscribers/2) })
 		add("new", "create")
 		assert.Equal(t, []string{"create"}, d.after(0))
 
-		o.Add(Event{TaskID: "a", Occurred: time.Now().Add(-time.Minute), Envelope: &types.Envelope{Topic: "exit", Timestamp: timestamppb.Now()}})
+		o.Add(Event{TaskID: "a", Occurred: now().Add(-time.Minute), Envelope: &types.Envelope{Topic: "exit", Timestamp: timestamppb.Now()}})
 		assert.Equal(t, []string{"create"}, d.after(timeouts.Subscribers/2-1))
 		assert.Equal(t, []string{"create", "exit"}, d.after(1))
 	})
@@ -167,7 +181,7 @@ func TestBacklogIsHeldOnceItsClientHasStoppedWaiting(t *testing.T) {
 		assert.Empty(t, d.after(timeouts.EventFlush))
 
 		d.set(func() { d.down = false })
-		assert.Empty(t, d.after(timeouts.MaxEventRetry))
+		assert.Empty(t, d.after(timeouts.EventRetries().Longest()))
 		assert.Equal(t, []string{"exit"}, d.after(timeouts.Subscribers))
 	})
 }
@@ -196,13 +210,25 @@ func TestEventOfAKeeperThatConnectsAgainIsQueuedOnce(t *testing.T) {
 	})
 }
 
+// A pod that is restored numbers its events from the last one that its keeper still has.
+func TestAnotherEventWithTheKeyOfAQueuedOneIsQueuedToo(t *testing.T) {
+	d := &daemon{down: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
+		for _, topic := range []string{"exit", "delete"} {
+			o.Add(Event{Key: "1", TaskID: "a", Envelope: &types.Envelope{Topic: topic}})
+		}
+		d.set(func() { d.down = false })
+		assert.Equal(t, []string{"exit", "delete"}, d.after(time.Minute))
+	})
+}
+
 func TestEventsFollowContainerdToANewAddress(t *testing.T) {
 	d := &daemon{address: "second"}
 	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
 		add("old", "exit")
 		assert.Empty(t, d.after(time.Minute))
 		o.AddAddress("second", 1)
-		assert.Equal(t, []string{"exit"}, d.after(timeouts.MaxEventRetry+timeouts.Subscribers))
+		assert.Equal(t, []string{"exit"}, d.after(timeouts.EventRetries().Longest()+timeouts.Subscribers))
 	})
 }
 
@@ -214,5 +240,61 @@ func TestUnconfirmedEventIsRepeatedAndARefusedOneIsNot(t *testing.T) {
 		add("a", "exit")
 		assert.Equal(t, []string{"start", "start", "exit"}, d.after(time.Second))
 		assert.Zero(t, o.Len())
+	})
+}
+
+func TestOutageEndsWhenContainerdListens(t *testing.T) {
+	d := &daemon{down: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
+		beforeStart := now()
+		time.Sleep(time.Second)
+		d.set(func() { d.started = now() })
+		time.Sleep(time.Minute)
+		whileLoading := now()
+		assert.True(t, o.WasDown(whileLoading))
+
+		d.set(func() { d.down = false })
+		time.Sleep(time.Millisecond)
+		assert.Equal(t, []bool{true, true, false}, []bool{o.WasDown(beforeStart), o.WasDown(whileLoading), o.WasDown(now())})
+	})
+}
+
+func TestOldestEventsOfAFloodAreDropped(t *testing.T) {
+	d := &daemon{down: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, _ func(id, topic string)) {
+		var erased atomic.Int64
+		for i := range maxQueued + 5 {
+			o.Add(Event{TaskID: "a", Envelope: &types.Envelope{Topic: fmt.Sprint(i)}, Delivered: func() { erased.Add(1) }})
+		}
+		d.after(time.Second)
+		assert.Equal(t, maxQueued, o.Len())
+		assert.EqualValues(t, 5, erased.Load(), "the keeper is told to forget them too")
+
+		d.set(func() { d.down = false })
+		sent := d.after(time.Minute)
+		assert.Equal(t, []string{"0", "6", fmt.Sprint(maxQueued + 4)}, []string{sent[0], sent[1], sent[len(sent)-1]})
+	})
+}
+
+func TestEventsOfTooManyDeletedTasksAreDropped(t *testing.T) {
+	d := &daemon{down: true}
+	scenario(t, d, func(t *testing.T, o *Outbox, add func(id, topic string)) {
+		add("stopped", "exit")
+		var erased atomic.Int64
+		for i := range maxDeleted + 5 {
+			for _, topic := range []string{fmt.Sprint("exit ", i), "/tasks/delete"} {
+				o.Add(Event{TaskID: fmt.Sprint(i), Envelope: &types.Envelope{Topic: topic}, Delivered: func() { erased.Add(1) }})
+			}
+			time.Sleep(time.Millisecond)
+		}
+		assert.Equal(t, 1+2*(maxDeleted+5), o.Len(), "a burst of deletions costs no event")
+		d.after(time.Hour)
+		assert.EqualValues(t, 2*5, erased.Load(), "their keepers can leave")
+
+		d.set(func() { d.down = false })
+		sent := d.after(time.Minute)
+		assert.Len(t, sent, 1+2*maxDeleted)
+		assert.Subset(t, sent, []string{"exit", "exit 5"})
+		assert.NotContains(t, sent, "exit 4")
 	})
 }

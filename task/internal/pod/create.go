@@ -16,45 +16,55 @@ import (
 	"github.com/containerd/errdefs"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/refusal"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
 )
 
-func (r *request) create(m *api.CreateTaskRequest) (proto.Message, error) {
-	r.ports.Kernel.ExpectLaunch()
-	t, err := r.beginCreate(m)
+func (p *Pod) create(r *replay.Request, m *api.CreateTaskRequest) (proto.Message, error) {
+	p.ports.Kernel.ExpectLaunch()
+	init, err := p.begin(r, func() (*process, error) { return p.admitTask(r, m) })
 	if err != nil {
+		p.countRefusal(r, err, refusal.Container)
 		return nil, err
 	}
-	if t.Init.Status == state.Creating {
-		if t.Failure = taskapi.Failure(r.build(t, m)); t.Failure == nil {
-			return nil, nil
+	t := init.task
+	pid, err := t.build(r, m)
+	if err != nil {
+		// Nothing in a pause container is a user's own, so its failure points at the node.
+		whose := refusal.Container
+		if t.Identity.Pause {
+			whose = refusal.Pause
 		}
-		t.init.must(state.Fail)
-		r.commit("create-failed", t, save(t.init))
+		p.countRefusal(r, err, whose)
+		return nil, t.undoCreate(r, err)
 	}
-	r.send(&wire.Interrupt{Call: r.call})
-	r.detached().rollBack(t)
-	r.remove("create-undone", t.init, r.answer(nil, t.Failure))
-	return nil, nil
+	init.Pid = pid
+	init.must(state.Succeed)
+	r.CommitWithReply("created", init.save, t.publish(&events.TaskCreate{
+		ContainerID: t.ID, Bundle: m.GetBundle(), Rootfs: m.GetRootfs(), Checkpoint: m.GetCheckpoint(), Pid: pid,
+		IO: &events.TaskIO{Stdin: m.GetStdin(), Stdout: m.GetStdout(), Stderr: m.GetStderr(), Terminal: m.GetTerminal()},
+	}))
+	return &api.CreateTaskResponse{Pid: pid}, nil
 }
 
-// beginCreate commits the task before anything is made for it, or returns the
-// one that an earlier server committed.
-func (r *request) beginCreate(m *api.CreateTaskRequest) (*task, error) {
-	if init := r.begunProcess(); init != nil {
-		return init.task, nil
+// countRefusal leaves out a Create whose caller has given up, as in a restart of containerd.
+func (p *Pod) countRefusal(r *replay.Request, err error, unlessKnown refusal.Cause) {
+	if !r.Abandoned() && r.Err() == nil {
+		p.ports.CountRefusal(cmp.Or(refusal.CauseOf(err), unlessKnown))
 	}
-	if t := r.tasks[m.GetID()]; t != nil && t.isTombstone() {
-		r.remove("forgotten", t.init, nil)
-	} else if t != nil {
-		if r.forgetIfDisowned(t); r.tasks[m.GetID()] != nil {
-			return nil, fmt.Errorf("task %s: %w", m.GetID(), errdefs.ErrAlreadyExists)
-		}
+}
+
+// admitTask commits a new task before anything is made for it.
+func (p *Pod) admitTask(r *replay.Request, m *api.CreateTaskRequest) (*process, error) {
+	if err := p.freeID(r.Job, m.GetID()); err != nil {
+		return nil, err
 	}
 	if err := identifiers.Validate(m.GetID()); err != nil {
 		return nil, fmt.Errorf("task ID: %w", err)
@@ -62,139 +72,123 @@ func (r *request) beginCreate(m *api.CreateTaskRequest) (*task, error) {
 	if !filepath.IsAbs(m.GetBundle()) {
 		return nil, fmt.Errorf("the bundle %q is not an absolute path: %w", m.GetBundle(), errdefs.ErrInvalidArgument)
 	}
-	if err := r.ports.Kernel.Admit(); err != nil {
-		return nil, err
+	if err := p.ports.Kernel.Admit(); err != nil {
+		return nil, refusal.Server.Wrap(err)
 	}
 	var runID [16]byte
 	_, _ = rand.Read(runID[:])
-	planned, err := r.doDisk(&state.Task{
-		Namespace: r.hello.Namespace, ID: m.GetID(), RunID: hex.EncodeToString(runID[:]), Bundle: bundle.Dir(m.GetBundle()),
-		CreatedAt: r.now().UTC(), Keeper: r.keeper, KeeperSocket: r.hello.Socket,
+	planned, err := replay.OnDisk(r.Job, &state.Task{
+		Namespace: p.hello.Namespace, ID: m.GetID(), RunID: hex.EncodeToString(runID[:]), Bundle: bundle.Dir(m.GetBundle()),
+		CreatedAt: r.Now().UTC(), CreatedUptime: p.ports.Clock.Uptime(), Keeper: p.keeper, KeeperSocket: p.hello.Socket,
 		HasRootfs: len(m.GetRootfs()) > 0, Checkpoint: m.GetCheckpoint(), ParentCheckpoint: m.GetParentCheckpoint(),
 		Signals: state.Signals{Complete: true},
-		Init:    state.Process{Status: state.Creating, Call: r.call, Name: r.processName(), Stdio: stdioOf(m)},
-	}, disk.Op{Verb: disk.Plan, Data: taskapi.Marshal(m.GetOptions())}, disk.UntilDone)
-	if err == nil {
-		err = checkSize(state.Encode(planned.Task))
-	}
+		Init:    state.Process{Status: state.Mounting, Call: r.ID, Name: processName(r), Stdio: stdioOf(m)},
+	}, disk.Plan{Options: m.GetOptions()}, disk.UntilDone)
 	if err != nil {
+		// A fault that the plan does not explain is the disk worker's own.
+		return nil, cmp.Or(refusal.CauseOf(err), refusal.Server).Wrap(err)
+	}
+	if err := checkSize(state.Encode(planned)); err != nil {
 		return nil, err
 	}
-	t := r.addTask(planned.Task)
-	r.found = &disk.Result{Runtime: t.Runtime.Path, WorkDir: planned.WorkDir}
-	r.commit("creating", t, save(t.init))
-	return t, nil
+	t := p.addTask(planned)
+	if t.LedgerDir == "" {
+		t.log.Warn("the run gets no record in the ledger: its bundle has no link to containerd's root, and ledger_dir is not set")
+	}
+	t.commit("creating", t.init.save)
+	return t.init, nil
 }
 
-// build makes the container and answers the request.
-func (r *request) build(t *task, m *api.CreateTaskRequest) (err error) {
-	if r.causesCrashes() {
-		return errCrashes
-	}
+// build makes the container, and returns init's pid. A task that has a checkpoint gets its container only at Start.
+func (t *task) build(r *replay.Request, m *api.CreateTaskRequest) (pid uint32, _ error) {
 	// These are refused only now that there is a run, so that the ledger gets the reason.
 	if t.Failure != nil {
-		return t.Failure
+		return 0, t.Failure
 	}
 	if _, err := parseOutput(m.GetStdout()); err != nil {
-		return err
+		return 0, err
 	}
-	// The manifest is first, so that whatever follows can be found and undone without the keeper.
-	if !t.Mounted {
-		if _, err := r.doDisk(&t.Task, disk.Op{Verb: disk.SaveManifest}, disk.UntilDone); err != nil {
-			return err
-		}
+	found, err := t.prepare(r.Job, mount.FromProto(m.GetRootfs()))
+	if err != nil {
+		return 0, err
 	}
-	// The record is flushed while the container is made.
-	reserving := r.startDisk(&t.Task, disk.Op{Verb: disk.Reserve})
-	if err := r.mountRootfs(t, mount.FromProto(m.GetRootfs())); err != nil {
-		return err
-	}
-	var pid uint32
+	// The record is flushed while the container is made. A ledger that fails or stalls does not keep that from running.
+	reserving := replay.BeginOnDisk(r.Job, &t.Task, disk.Reserve{})
 	if t.Checkpoint == "" {
-		result, err := r.launch(t.init, r.inspectOnce(t), t.createArgs("create"))
+		result, err := t.init.launch(r, found, t.Runtime.Create(t.ID, string(t.Bundle)))
 		if err != nil {
-			return err
+			return 0, err
 		}
 		pid = result.Pid
 	}
-	// A full ledger refuses the task, whose exit it could not keep. A stalled one will catch up.
-	if _, err := reserving.result(&r.job, disk.UntilStalled); errors.Is(err, disk.ErrStalled) {
-		t.logLedgerFault(disk.Reserve, err)
-	} else if err != nil {
-		return fmt.Errorf("reserve a record in the ledger %s: %w", t.LedgerDir, err)
-	}
+	_, unreserved := reserving.Result(r.Job, disk.UntilStalled)
 	if pid != 0 {
-		progress := t.Task
-		progress.Init.Pid = pid
-		updating := r.startDisk(&progress, disk.Op{Verb: disk.Update})
-		if err := r.adopt(t, pid); err != nil {
-			return err
+		updating := replay.BeginOnDisk(r.Job, t.withPid(pid), disk.Update{})
+		if err := t.adopt(r.Job, pid); err != nil {
+			return 0, err
 		}
-		_, _ = updating.result(&r.job, disk.UntilStalled) // the exit's record makes up for a failure
+		_, _ = updating.Result(r.Job, disk.UntilStalled) // The exit's record makes up for a failure.
 	}
 	// containerd has rolled back its side, or will when it returns.
-	if r.abandoned || r.err() != nil {
-		return fmt.Errorf("the caller gave up: %w", cmp.Or(r.err(), context.Canceled))
+	if r.Abandoned() || r.Err() != nil {
+		return 0, fmt.Errorf("the caller gave up: %w", cmp.Or(r.Err(), context.Canceled))
 	}
-	t.Init.Pid = pid
-	t.init.must(state.Succeed)
-	r.commit("created", t, save(t.init), r.answer(&api.CreateTaskResponse{Pid: pid}, nil), publish(&events.TaskCreate{
-		ContainerID: t.ID, Bundle: m.GetBundle(), Rootfs: m.GetRootfs(), Checkpoint: m.GetCheckpoint(), Pid: pid,
-		IO: &events.TaskIO{Stdin: m.GetStdin(), Stdout: m.GetStdout(), Stderr: m.GetStderr(), Terminal: m.GetTerminal()},
-	}))
-	return nil
+	if t.Unreserved = unreserved != nil; t.Unreserved {
+		t.logLedgerFault(disk.Reserve{}, unreserved)
+		t.retryReserve(reserving)
+	}
+	return pid, nil
 }
 
-// mountRootfs also commits that the runtime may run from now on.
-func (r *request) mountRootfs(t *task, rootfs []mount.Mount) error {
-	if t.Mounted {
-		return nil
+// prepare makes the bundle ready, and commits that the runtime may run from now on.
+func (t *task) prepare(j *replay.Job, rootfs []mount.Mount) (disk.Inspection, error) {
+	if t.Init.Status != state.Mounting {
+		return t.inspect(j), nil
 	}
-	if t.HasRootfs {
-		if _, err := r.doDisk(&t.Task, disk.Op{Verb: disk.Mount, Mounts: rootfs}, disk.UntilDone); err != nil {
-			return err
-		}
+	found, err := replay.OnDisk(j, &t.Task, disk.Prepare{Rootfs: rootfs}, disk.UntilDone)
+	if err == nil {
+		t.init.must(state.Succeed)
+		t.commit("mounted", t.init.save)
 	}
-	t.Mounted = true
-	r.commit("mounted", t, save(t.init))
-	return nil
+	return found, err
 }
 
-// createArgs returns the command that makes the container, without its ID.
-func (t *task) createArgs(verb string) []string {
-	args := []string{verb, "--bundle", string(t.Bundle)}
-	if t.Runtime.NoPivotRoot {
-		args = append(args, "--no-pivot")
+// undoCreate removes the task, however far its Create got, and returns the error for that.
+func (t *task) undoCreate(r *replay.Request, cause error) error {
+	if t.Init.Apply(state.Fail) == nil {
+		t.Failure = taskapi.Failure(cause)
+		t.init.signalChange()
+		t.commit("create-failed", t.init.save)
 	}
-	if t.Runtime.NoNewKeyring && verb == "create" {
-		args = append(args, "--no-new-keyring")
-	}
-	return args
-}
-
-// rollBack undoes a Create, however far it got. A mount or a write that is stuck
-// has its undoing queued behind it, and is not waited for.
-func (j *job) rollBack(t *task) {
-	var errs []error
-	released := j.release(t.init)
-	if t.Mounted && t.Checkpoint == "" {
-		var known []uint32
-		for _, pr := range j.launched {
-			known = append(known, pr.Pid)
-		}
-		j.askKernel(t, func(k Kernel, t *state.Task) { k.KillHalfMade(t, known) })
-		released.await(j, timeouts.CleanUp)
-		// Without --force, which could kill another's container of the same ID. Ours never started.
-		if _, err := j.runOutsideRequest(t, timeouts.CleanUp, "delete", t.ID); !errdefs.IsNotFound(err) {
-			errs = append(errs, err)
-		}
-		j.askKernel(t, Kernel.RemoveCgroup)
-	}
-	_, err := j.doDisk(&t.Task, disk.Op{Verb: disk.Unmount}, disk.UntilStalled)
-	errs = append(errs, err)
-	j.releaseRecord(t)
-	_, err = j.removeFiles(t, t.PidFile(&t.Init), t.Bundle.Private("")).result(j, disk.UntilStalled)
-	if err := errors.Join(append(errs, err)...); err != nil {
+	r.Interrupt()
+	if err := t.rollBack(r.Detached()); err != nil {
 		t.log.WithError(err).Warn("cleaning up after a failed create")
 	}
+	r.CommitWithReply("create-undone", t.init.forget())
+	return t.Failure
+}
+
+// rollBack does not wait for a mount or a write that is stuck, but queues its undoing behind it.
+func (t *task) rollBack(j *replay.Job) error {
+	var removeErr error
+	t.pod.session.Send(&wire.Seal{Process: t.Init.Name}) // Keepers before version 5 would wait for a terminal to end.
+	released := t.init.release()
+	if t.Init.Status == state.Undoing && t.Checkpoint == "" {
+		j.AwaitKeeper() // Until it has killed the runtime, that may still make a process.
+		var known []uint32
+		for _, pr := range t.pod.launched {
+			known = append(known, pr.Pid)
+		}
+		t.askKernel(j, func(k Kernel, t *state.Task) { k.KillHalfMade(t, known) })
+		released.Await(j, timeouts.CleanUp)
+		// Force could kill another's container of the same ID. Ours never started.
+		if _, err := t.runUnasked(j, runtime.Delete(t.ID, false)); !errdefs.IsNotFound(err) {
+			removeErr = err
+		}
+		t.askKernel(j, Kernel.RemoveCgroup)
+	}
+	_, unmountErr := replay.OnDisk(j, &t.Task, disk.Unmount{}, disk.UntilStalled)
+	t.releaseRecord(j)
+	_, err := replay.OnDisk(j, &t.Task, disk.Remove{Paths: []string{t.PidFile(&t.Init), t.Bundle.Private("")}}, disk.UntilStalled)
+	return errors.Join(removeErr, unmountErr, err)
 }

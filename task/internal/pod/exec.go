@@ -10,17 +10,22 @@ import (
 	"github.com/containerd/errdefs"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
 )
 
-func (r *request) exec(m *api.ExecProcessRequest) (proto.Message, error) {
+// maxStoredSpec is far more than a usual process spec. A larger one would burden the keeper's memory.
+const maxStoredSpec = 64 << 10
+
+func (p *Pod) exec(r *replay.Request, m *api.ExecProcessRequest) (proto.Message, error) {
 	if err := identifiers.Validate(m.GetExecID()); err != nil {
 		return nil, fmt.Errorf("exec ID: %w", err)
 	}
-	init, err := r.find(taskapi.Address{ID: m.GetID()})
+	p.keepPaceWithEvents(r.Job)
+	init, err := p.find(taskapi.Address{ID: m.GetID()})
 	if err != nil {
 		return nil, err
 	}
@@ -32,7 +37,7 @@ func (r *request) exec(m *api.ExecProcessRequest) (proto.Message, error) {
 		return nil, err
 	}
 	if init.exited() {
-		r.awaitEnd(timeouts.Settling, init) // so as to refuse with the words that callers know
+		init.awaitEnd(r.Job, timeouts.Settling) // so as to refuse with the words that callers know
 	}
 	t := init.task
 	pr := &process{task: t, Process: &state.Process{
@@ -42,25 +47,34 @@ func (r *request) exec(m *api.ExecProcessRequest) (proto.Message, error) {
 		return nil, err
 	}
 	if err = t.admitExec(pr.ExecID); err == nil {
-		var found disk.Result
-		found, err = r.doDisk(&t.Task, disk.Op{Verb: disk.WriteFile, Paths: []string{pr.SpecFile}, Data: spec}, disk.UntilDone)
-		pr.found, pr.foundAt = &found, r.now()
+		err = pr.keepSpec(r, spec)
 	}
 	if err == nil {
 		err = t.admitExec(pr.ExecID)
 	}
 	if err != nil {
-		r.removeFiles(t, pr.SpecFile)
+		t.removeFiles(r.Job, pr.SpecFile)
 		return nil, err
 	}
 	t.execs[pr.ExecID] = pr
-	r.commit("exec-added", t, save(pr), publish(&events.TaskExecAdded{ContainerID: t.ID, ExecID: pr.ExecID}), r.answer(empty, nil))
-	return nil, nil
+	r.CommitWithReply("exec-added", pr.save, t.publish(&events.TaskExecAdded{ContainerID: t.ID, ExecID: pr.ExecID}))
+	return empty, nil
+}
+
+// keepSpec leaves the file to the keeper where it can. A trip to the disk worker is a tenth of a health probe's CPU.
+func (pr *process) keepSpec(r *replay.Request, spec []byte) error {
+	t := pr.task
+	if t.pod.hello.Protocol >= 5 && len(spec) <= maxStoredSpec {
+		pr.Spec = string(spec)
+		return nil
+	}
+	_, err := replay.OnDisk(r.Job, &t.Task, disk.WriteFile{Path: pr.SpecFile, Data: spec}, disk.UntilDone)
+	return err
 }
 
 // requestFile is where a request puts JSON for the runtime to read.
-func (t *task) requestFile(r *request) string {
-	return t.Bundle.Private(fmt.Sprintf("%d.json", r.call))
+func (t *task) requestFile(r *replay.Request) string {
+	return t.Bundle.Private(fmt.Sprintf("%d.json", r.ID))
 }
 
 func (t *task) admitExec(id string) error {

@@ -1,139 +1,86 @@
 package pod
 
 import (
-	"cmp"
 	"fmt"
-	"maps"
-	"net/url"
-	"path/filepath"
-	"slices"
 	"strconv"
-	"strings"
 
-	"github.com/containerd/errdefs"
-
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-// processName is the keeper's name for the process that the request launches.
-func (r *request) processName() string { return strconv.FormatUint(r.call, 10) }
+// processName is the keeper's name for the process that a request launches.
+func processName(r *replay.Request) string { return strconv.FormatUint(r.ID, 10) }
 
-// launch has the keeper connect a process's stdio and run the runtime command
-// that creates it. It appends the flags for both, and the container's ID.
-func (r *request) launch(pr *process, found disk.Result, args []string) (*wire.Result, error) {
+// launch has the keeper connect the process's stdio, and run the command that creates it.
+func (pr *process) launch(r *replay.Request, found disk.Inspection, command runtime.Command) (*wire.Result, error) {
 	t := pr.task
 	stdio, preparation := planStdio(&t.Task, pr.Process)
 	stdio.SpoolDir = found.WorkDir
-	m := &wire.Launch{Process: pr.Name, PidFile: t.PidFile(pr.Process), Stdio: stdio}
-	args = append(args, "--pid-file", m.PidFile)
-	if stdio.ConsoleSocket != "" {
-		args = append(args, "--console-socket", stdio.ConsoleSocket)
-	}
-	m.Run = *r.command(t, found, append(args, t.ID)...)
-
+	// The runtime's output becomes the process's, so its log needs a file.
+	pidFile, logFile := t.PidFile(pr.Process), t.Bundle.Private(fmt.Sprintf("%d-%s.log", r.ID, command.Verb))
+	m := &wire.Launch{Process: pr.Name, PidFile: pidFile, Stdio: stdio, Run: wire.Run{
+		Path: found.Runtime, Args: t.Runtime.Args(logFile, command.Reporting(pidFile, stdio.ConsoleSocket)), Dir: string(t.Bundle), LogFile: logFile,
+	}}
 	if pr.isInit() {
-		m.Journal = t.Journal()
+		// At shutdown, systemd unmounts what is not busy before it sends the SIGTERM that ends the container.
+		m.Journal, m.Pin = t.Journal(), t.LedgerDir
 	} else {
-		m.Temporary = []string{m.PidFile, pr.SpecFile}
+		m.Temporary = []string{pidFile, pr.SpecFile}
 	}
-	if preparation.Verb == disk.MakeFIFOs {
-		m.Temporary = append(m.Temporary, preparation.Paths...)
+	if pr.Spec != "" {
+		m.SpecFile, m.Spec = pr.SpecFile, []byte(pr.Spec)
 	}
+	fifos, makesFIFOs := preparation.(disk.MakeFIFOs)
+	m.Temporary = append(m.Temporary, fifos.Paths...)
+
 	var result *wire.Result
 	var err error
-	if preparation.Verb != "" {
-		_, err = r.doDisk(&t.Task, preparation, disk.UntilDone)
+	if preparation != nil {
+		_, err = replay.OnDisk(r.Job, &t.Task, preparation, disk.UntilDone)
+		err = r.Admit(command.Verb, err)
 	}
-	// A replay whose time is up still fetches the result of an earlier launch.
-	if t.Init.Status == state.Deleted {
+	if t.Init.Status.IsDeleted() {
 		err = state.Deleted.Allows(state.Start)
-	} else if err == nil || r.replayed && r.err() != nil {
-		result, err = r.step(t, args[0], m)
+	} else if err == nil {
+		result, err = t.step(r, command.Verb, command.Verb, m)
 	}
-	if result == nil && err != nil {
-		r.send(&wire.Interrupt{Call: r.call}) // an earlier server may have got further
+	if result != nil && result.Fault == wire.FaultMissing {
+		result, err = t.launchAgain(r, command.Verb, *m)
 	}
-	// Keepers of version 4 remove these after a launch. One that failed may not have got that far,
-	// and a replay makes the files again.
-	if len(m.Temporary) > 0 && (err != nil || r.replayed || r.hello.Protocol < 4) {
-		r.removeFiles(t, m.Temporary...)
+	if result == nil {
+		r.Interrupt()
+	}
+	// Keepers from version 4 on remove these, once, at the end of a launch. This one may
+	// not have got that far, and the FIFOs may have been made a second time since.
+	if len(m.Temporary) > 0 && (err != nil || makesFIFOs || t.pod.hello.Protocol < 4) {
+		t.removeFiles(r.Job, m.Temporary...)
 	}
 	return result, err
 }
 
-func stdioOf(m interface {
-	GetStdin() string
-	GetStdout() string
-	GetStderr() string
-	GetTerminal() bool
-}) state.Stdio {
-	return state.Stdio{Stdin: m.GetStdin(), Stdout: m.GetStdout(), Stderr: m.GetStderr(), Terminal: m.GetTerminal()}
-}
-
-// parseOutput parses stdout, whose scheme decides where both outputs go.
-func parseOutput(stdout string) (*url.URL, error) {
-	if !strings.Contains(stdout, ":") || filepath.IsAbs(stdout) {
-		return &url.URL{Scheme: "fifo", Path: stdout}, nil
+// launchAgain is for a launch that found one of its paths gone. The inspection finds a
+// runtime that has moved, and restores the shim's directory if somebody has removed that.
+func (t *task) launchAgain(r *replay.Request, verb string, m wire.Launch) (*wire.Result, error) {
+	found, step := t.inspect(r.Job), verb+"-moved"
+	refusal := r.Err()
+	if found.Disowned || t.Init.Status.IsDeleted() {
+		refusal = state.Deleted.Allows(state.Start)
 	}
-	u, err := url.Parse(stdout)
-	if err != nil {
-		return nil, fmt.Errorf("stdout: %w: %w", err, errdefs.ErrInvalidArgument)
+	if err := r.Admit(step, refusal); err != nil {
+		return nil, err
 	}
-	if !slices.Contains([]string{"fifo", "file", "binary", "binary-v2"}, u.Scheme) {
-		return nil, fmt.Errorf("unknown STDIO scheme %q: %w", u.Scheme, errdefs.ErrInvalidArgument)
-	}
-	if u.Path == "" {
-		return nil, fmt.Errorf("stdout %q has no absolute path: %w", stdout, errdefs.ErrInvalidArgument)
-	}
-	return u, nil
-}
-
-// planStdio translates a client's stdio for the keeper. It also returns the
-// operation that makes the files which the keeper will open, if any are needed.
-func planStdio(t *state.Task, pr *state.Process) (plan wire.Stdio, preparation disk.Op) {
-	fifoPath := func(name string) string {
-		if name = strings.TrimPrefix(name, "fifo://"); name == "" || filepath.IsAbs(name) {
-			return name
-		}
-		return t.Bundle.Join(name)
-	}
-	plan = wire.Stdio{Stdin: fifoPath(pr.Stdio.Stdin), UID: t.IoUID, GID: t.IoGID, SpoolLimit: t.SpoolLimit}
-	if t.SpoolTotal > 0 { // a task from an earlier version has none
-		plan.SpoolLockFile, plan.SpoolTotal, plan.SpoolMinFree = t.LockFile, t.SpoolTotal, t.SpoolMinFree
-	}
-	if pr.ExecID != "" && pr.Stdio.ReadByCRI() {
-		plan.SpoolLimit = 0 // CRI never attaches to an exec again
-	}
-	if pr.Stdio.Terminal {
-		plan.ConsoleSocket = t.ConsoleSocket(pr.Name)
-	}
-	switch u, _ := parseOutput(pr.Stdio.Stdout); u.Scheme { // Create and Exec have checked it
-	case "fifo":
-		plan.Stdout, plan.Stderr = fifoPath(pr.Stdio.Stdout), fifoPath(pr.Stdio.Stderr)
-	case "file":
-		plan.Stdout, plan.Stderr = u.Path, u.Path
-		preparation = disk.Op{Verb: disk.CreateLog, Paths: []string{u.Path}}
-	default:
-		plan.Stdout, plan.Stderr = t.Bundle.Private(pr.Name+".stdout"), t.Bundle.Private(pr.Name+".stderr")
-		preparation = disk.Op{Verb: disk.MakeFIFOs, Paths: []string{plan.Stdout, plan.Stderr}}
-		// An exec's logger gets the exec's ID, as under the runc shim.
-		env := []string{"CONTAINER_ID=" + cmp.Or(pr.ExecID, t.ID), "CONTAINER_NAMESPACE=" + t.Namespace}
-		plan.Logger = wire.Logger{Path: u.Path, Env: env, MustSignal: u.Scheme == "binary-v2"}
-		query := u.Query()
-		for _, key := range slices.Sorted(maps.Keys(query)) {
-			plan.Logger.Args = append(plan.Logger.Args, key, query.Get(key))
-		}
-	}
-	return plan, preparation
+	m.Run.Path, m.Stdio.SpoolDir = found.Runtime, found.WorkDir
+	return t.step(r, step, verb, &m)
 }
 
 // adopt learns what there is to know of init while it lives, and puts that in the
 // manifest. The commit that announces the pid stores it in the keeper.
-func (r *request) adopt(t *task, pid uint32) error {
+func (t *task) adopt(j *replay.Job, pid uint32) error {
 	var found state.Task
-	r.askKernel(t, func(k Kernel, t *state.Task) {
+	t.askKernel(j, func(k Kernel, t *state.Task) {
 		t.Init.Pid = pid
 		k.Identify(t)
 		found = *t
@@ -143,11 +90,29 @@ func (r *request) adopt(t *task, pid uint32) error {
 		t.InitIdentity, t.Cgroup, t.OwnCgroup, t.OOM = found.InitIdentity, found.Cgroup, found.OwnCgroup, found.OOM
 	}
 	if t.OwnCgroup {
-		r.send(&wire.Sample{Process: t.Init.Name, Files: t.Cgroup.UsageFiles()})
-		r.watchMemory(t)
+		t.pod.session.Send(&wire.Sample{Process: t.Init.Name, Files: t.Cgroup.UsageFiles()})
+		t.watchMemory()
 	}
-	manifest := t.Task
-	manifest.Init.Pid = pid
-	_, err := r.doDisk(&manifest, disk.Op{Verb: disk.SaveManifest}, disk.UntilDone)
+	_, err := replay.OnDisk(j, t.withPid(pid), disk.SaveManifest{}, disk.UntilDone)
 	return err
+}
+
+// withPid returns the task as it will be once init's pid has been announced.
+func (t *task) withPid(pid uint32) *state.Task {
+	soon := t.Task
+	soon.Init.Pid = pid
+	return &soon
+}
+
+// release has the keeper kill the process if need be, deliver the rest of its output and forget it.
+func (pr *process) release() *replay.Order {
+	if pr.Name == "" {
+		return &replay.Order{Done: true}
+	}
+	return pr.session().Order(&wire.Release{Process: pr.Name})
+}
+
+// removeFiles does not wait for the disk.
+func (t *task) removeFiles(j *replay.Job, paths ...string) {
+	replay.BeginOnDisk(j, &t.Task, disk.Remove{Paths: paths})
 }

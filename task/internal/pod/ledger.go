@@ -3,87 +3,138 @@ package pod
 import (
 	"errors"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-// recordProgress puts init's pid and start time in the ledger. A failure costs
+// recordStart puts init's pid and start time in the ledger. A failure costs
 // nothing that the exit's record will not make up for.
-func (j *job) recordProgress(t *task, init state.Process) {
-	progress := t.Task
-	progress.Init = init
-	_, _ = j.doDisk(&progress, disk.Op{Verb: disk.Update}, disk.UntilStalled)
+func (t *task) recordStart(j *replay.Job, init state.Process) {
+	started := t.Task
+	started.Init = init
+	_, _ = replay.OnDisk(j, &started, disk.Update{}, disk.UntilStalled)
 }
 
 // recordExit puts init's exit on disk, unless the disk fails or stalls. It returns
 // the ending to report, which is an earlier one if the run has been given up for lost.
-func (j *job) recordExit(t *task, ending *state.Ending) *state.Ending {
+func (t *task) recordExit(j *replay.Job, ending *state.Ending) *state.Ending {
 	ended := t.Task
 	ended.Init.Exit = ending
-	result, err := j.doDisk(&ended, disk.Op{Verb: disk.Finish}, disk.UntilStalled)
+	stored, err := replay.OnDisk(j, &ended, disk.Finish{}, disk.UntilStalled)
 	if err != nil {
-		t.logLedgerFault(disk.Finish, err)
+		t.logLedgerFault(disk.Finish{}, err)
 		return ending
 	}
-	t.Recorded = true
-	return state.EndingOf(*result.Record)
+	if t.Recorded = true; stored == nil { // The task has no ledger.
+		return ending
+	}
+	return state.EndingOf(*stored)
 }
 
-func (t *task) logLedgerFault(verb disk.Verb, err error) {
+func (t *task) logLedgerFault(op any, err error) {
 	if errors.Is(err, disk.ErrStalled) {
-		t.log.Errorf("%s: %v; going on, and the write continues", verb, err)
+		t.log.Errorf("%s: %v; going on, and the write continues", disk.NameOf(op), err)
 	} else {
-		t.log.WithError(err).Errorf("%s failed, and will be retried", verb)
+		t.log.WithError(err).Errorf("%s failed, and will be retried", disk.NameOf(op))
 	}
 }
 
 // retryWrite repeats a write until it succeeds or is no longer wanted, and reports which.
-func (j *job) retryWrite(t *state.Task, verb disk.Verb, wanted func() bool) bool {
-	for pause := timeouts.MinDiskRetry; wanted(); pause = min(2*pause, timeouts.MaxDiskRetry) {
-		if _, err := j.doDisk(t, disk.Op{Verb: verb}, disk.UntilDone); err == nil {
-			j.ports.Log.WithField("id", t.ID).Infof("%s has now succeeded", verb)
+func retryWrite[R any](p *Pod, j *replay.Job, t *state.Task, op disk.Op[R], wanted func() bool) bool {
+	for pauses := timeouts.DiskRetries(); wanted(); j.Sleep(pauses.Next()) {
+		if _, err := replay.OnDisk(j, t, op, disk.UntilDone); err == nil {
+			p.ports.Log.WithField("id", t.ID).Infof("%s has now succeeded", disk.NameOf(op))
 			return true
 		}
-		j.sleep(pause)
 	}
 	return false
 }
 
-// retryExitRecord goes on until the task is deleted, when releaseRecord takes over.
-func (p *Pod) retryExitRecord(t *task, replayed bool) {
-	p.background("record", &t.Task, replayed, func(j *job) {
-		if t.Ran() && j.retryWrite(&t.Task, disk.Finish, t.isVisible) && t.isVisible() {
-			t.Recorded = true
-			j.commit("recorded", t, save(t.init))
+// retryReserve puts a run in the ledger that could not take it at Create. It goes on until
+// releaseRecord takes over. first is the write that Create began, if this server has it.
+func (t *task) retryReserve(first *replay.DiskOp[disk.Done]) {
+	t.background("reservation", func(j *replay.Job) {
+		wanted := func() bool { return t.Unreserved && t.isVisible() }
+		written, labelled := false, false
+		// The label is tried before each write too, since containerd may have been away, or an earlier server may have crashed first.
+		labelIfWanted := func() bool {
+			if !labelled && wanted() {
+				labelled = t.labelUnrecorded(j)
+			}
+			return wanted()
+		}
+		if first != nil {
+			// A disk that is only busy should not be given a label to write too.
+			if _, err := first.Result(j.DetachedFor(timeouts.DiskStall), disk.UntilDone); err != nil {
+				labelIfWanted()
+			}
+			_, err := first.Result(j, disk.UntilDone)
+			written = err == nil
+		}
+		if (written || retryWrite(t.pod, j, &t.Task, disk.Reserve{}, labelIfWanted)) && wanted() {
+			t.Unreserved = false
+			t.commit("reserved", t.init.save)
 		}
 	})
 }
 
-func (t *task) isVisible() bool { return t.Init.Status.Visible() }
-
-// releaseRecord hands the run of a task that is being removed over to retention.
-// If the disk is in trouble, the keeper holds the run until a server has succeeded.
-func (j *job) releaseRecord(t *task) {
-	if j.unreleased[t.RunID] != nil {
-		return
+// labelUnrecorded leaves word of the run with its container, where it outlasts the task and a reboot.
+func (t *task) labelUnrecorded(j *replay.Job) (done bool) {
+	var err error
+	snapshot := t.Task
+	if j.Outside(func() { err = t.pod.ports.LabelUnrecorded(&snapshot) }); err != nil {
+		t.log.WithError(err).Warn("cannot label the container of a run that has no record")
 	}
-	if _, err := j.doDisk(&t.Task, disk.Op{Verb: disk.Release}, disk.UntilStalled); err != nil && j.unreleased[t.RunID] == nil {
-		t.logLedgerFault(disk.Release, err)
-		held := t.Task
-		j.unreleased[t.RunID] = &held
-		j.commit("unreleased", t, func(c *commit) {
-			c.Records = []wire.Record{{Key: unreleasedKey(&held), Value: state.Encode(&held)}}
-		})
-		j.retryRelease(&held, j.replayed)
+	return err == nil
+}
+
+// retryExitRecord goes on until the task is deleted, when releaseRecord takes over.
+func (t *task) retryExitRecord() {
+	t.background("record", func(j *replay.Job) {
+		if t.Ran() && retryWrite(t.pod, j, &t.Task, disk.Finish{}, t.isVisible) {
+			t.markRecorded()
+		}
+	})
+}
+
+func (t *task) markRecorded() {
+	if t.isVisible() {
+		t.Recorded = true
+		t.commit("recorded", t.init.save)
 	}
 }
 
-func (p *Pod) retryRelease(t *state.Task, replayed bool) {
-	p.background("release", t, replayed, func(j *job) {
-		j.retryWrite(t, disk.Release, func() bool { return true })
+// releaseRecord hands the run of a task that is being removed over to retention.
+// If the disk is in trouble, the keeper holds the run until a server has succeeded.
+func (t *task) releaseRecord(j *replay.Job) {
+	p := t.pod
+	unreserved := t.Unreserved
+	t.Unreserved = false // This ends retryReserve, whose late write would mark the run as in use for good.
+	if p.unreleased[t.RunID] != nil {
+		return
+	}
+	if _, err := replay.OnDisk(j, &t.Task, disk.Release{}, disk.UntilStalled); err != nil && p.unreleased[t.RunID] == nil {
+		t.logLedgerFault(disk.Release{}, err)
+		held := t.Task
+		p.unreleased[t.RunID] = &held
+		t.commit("unreleased", replay.Put(unreleasedKey(&held), state.Encode(&held)))
+		p.retryRelease(&held)
+		// A short task may be here before retryReserve has done this.
+		if unreserved {
+			t.labelUnrecorded(j)
+		}
+	}
+}
+
+func (p *Pod) retryRelease(t *state.Task) {
+	p.session.Go(jobName("release", t), func(j *replay.Job) {
+		if release := p.ports.HoldUnwritten(t); release != nil {
+			defer release()
+			retryWrite(p, j, t, disk.Release{}, func() bool { return true })
+		}
 		delete(p.unreleased, t.RunID)
-		p.send(&wire.Commit{Records: []wire.Record{{Key: unreleasedKey(t)}}})
+		p.session.Erase(unreleasedKey(t))
 	})
 }

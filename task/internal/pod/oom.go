@@ -1,19 +1,26 @@
 package pod
 
 import (
-	"time"
+	"cmp"
 
 	"github.com/containerd/containerd/api/events"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
+	"github.com/sandboxshim/sandboxshim/task/internal/callers"
+	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-func (p *Pod) watchMemory(t *task) {
-	if !t.OwnCgroup || p.tasks[t.ID] != t {
+// oomPolls is the number of readings after a memory event, since cgroup v1 gives notice before it kills.
+const oomPolls = 20
+
+func (t *task) watchMemory() {
+	if !t.OwnCgroup || !t.isCurrent() {
 		return
 	}
-	stop, err := p.ports.Kernel.WatchMemory(&t.Task, func() { p.loop.Post(func() { p.pollForOOM(t, false) }) })
+	stop, err := t.pod.ports.Kernel.WatchMemory(&t.Task, func() { t.pod.session.Post(t.pollForOOM) })
 	if err == nil {
 		t.cleanups = append(t.cleanups, stop)
 	} else if !t.init.exited() {
@@ -22,23 +29,23 @@ func (p *Pod) watchMemory(t *task) {
 }
 
 // catchUpOnOOM looks for kills from a time when they could not be reported.
-func (j *job) catchUpOnOOM(t *task) {
-	if j.checkOOM(t) {
-		j.pollForOOM(t, j.replayed)
+func (t *task) catchUpOnOOM(j *replay.Job) {
+	if t.checkOOM(j) {
+		t.pollForOOM()
 	}
 }
 
 // pollForOOM reads the count of kills for a while, or prolongs that. Whether init
 // was the victim shows only a moment after the kill.
-func (p *Pod) pollForOOM(t *task, replayed bool) {
+func (t *task) pollForOOM() {
 	polling := t.oomPolls > 0
-	if t.oomPolls = timeouts.OOMPolls; polling {
+	if t.oomPolls = oomPolls; polling {
 		return
 	}
-	p.background("OOM polling", &t.Task, replayed, func(j *job) {
-		for j.checkOOM(t); t.oomPolls > 1; j.checkOOM(t) {
+	t.background("OOM polling", func(j *replay.Job) {
+		for t.checkOOM(j); t.oomPolls > 1; t.checkOOM(j) {
 			t.oomPolls--
-			j.sleep(timeouts.OOMPoll)
+			j.Sleep(timeouts.OOMPoll)
 		}
 		t.oomPolls = 0
 	})
@@ -46,14 +53,14 @@ func (p *Pod) pollForOOM(t *task, replayed bool) {
 
 // checkOOM reports new kills, and notes those that init has outlived. It returns
 // whether there is a kill whose victim is not yet known.
-func (j *job) checkOOM(t *task) (open bool) {
+func (t *task) checkOOM(j *replay.Job) (open bool) {
 	if !t.OwnCgroup || t.Init.Pid == 0 || t.init.ended() {
 		return false
 	}
 	var kills, inChildren uint64
 	var initLives bool
 	before := t.OOM
-	j.askKernel(t, func(k Kernel, t *state.Task) {
+	t.askKernel(j, func(k Kernel, t *state.Task) {
 		kills, initLives = k.OOMKills(t)
 		inChildren = t.OOM.InChildren
 	})
@@ -69,17 +76,51 @@ func (j *job) checkOOM(t *task) (open bool) {
 	if initLives {
 		t.OOM.Survived = max(t.OOM.Survived, before.Reported)
 	}
-	if event := t.reportOOM(kills, exitTime(t.init)); t.OOM != before {
-		j.commit("oom", t, save(t.init), event)
+	if event := t.reportOOM(kills, cmp.Or(t.init.reportUptime, t.pod.ports.Clock.Uptime())); t.OOM != before {
+		t.commit("oom", t.init.save, event)
 	}
 	return true
 }
 
+// oomAtDelete returns the OOM event that goes before the event of the task's deletion, or nil.
+func (t *task) oomAtDelete(unsaved bool) replay.Item {
+	if first := t.reportRecoveredOOM(); first != nil {
+		return first
+	}
+	if unsaved {
+		return t.publish(&events.TaskOOM{ContainerID: t.ID})
+	}
+	return t.repeatOOM()
+}
+
+// oomIsUnsaved reports whether dockerd's record lacks an OOM kill, as it does if dockerd was down at the time.
+func (t *task) oomIsUnsaved(j *replay.Job) bool {
+	if t.Init.Exit == nil || !t.Init.Exit.HadOOMKill() || !callers.Of(&t.Task).HearsOnlyEvents {
+		return false
+	}
+	view, _ := replay.OnDisk(j, &t.Task, disk.ViewDockerd{}, disk.UntilStalled) // In doubt, a second event does no harm.
+	return !view.SaysOOMKilled
+}
+
+// repeatOOM returns the OOM event again, if an earlier containerd may have taken it and died before its
+// client had saved it. It is for Delete, the one moment at which that client is known to be subscribed.
+func (t *task) repeatOOM() replay.Item {
+	if !t.Init.Exit.HadOOMKill() {
+		return nil
+	}
+	// The client of a task from before a reboot is known only by its namespace.
+	forgets := callers.Of(&t.Task).ForgetsOOM || t.IsRecovered() && callers.JudgesForItself(&t.Task)
+	if !forgets || !t.pod.ports.Events.WasDown(t.Init.StartUptime) {
+		return nil
+	}
+	return t.publish(&events.TaskOOM{ContainerID: t.ID})
+}
+
 // reportOOM returns an event if the count of kills has risen, and else nil.
-func (t *task) reportOOM(kills uint64, occurred time.Time) commitItem {
+func (t *task) reportOOM(kills uint64, occurred uptime.Instant) replay.Item {
 	if kills <= t.OOM.Reported {
 		return nil
 	}
 	t.OOM.Reported = kills
-	return publishPast(&events.TaskOOM{ContainerID: t.ID}, occurred)
+	return t.publishPast(&events.TaskOOM{ContainerID: t.ID}, occurred)
 }

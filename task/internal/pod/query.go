@@ -3,8 +3,6 @@ package pod
 import (
 	"encoding/json"
 	"fmt"
-	"maps"
-	"slices"
 
 	api "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/api/types/runc/options"
@@ -12,64 +10,47 @@ import (
 	"github.com/containerd/errdefs"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/control"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/runtime"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
 )
 
 // connect succeeds for an unknown ID too, since it is how containerd tests a shim.
-func (r *request) connect(*api.ConnectRequest) (proto.Message, error) {
-	if init, err := r.find(r.address); err == nil {
-		return r.connectReply(init.Pid), nil
+func (p *Pod) connect(r *replay.Request, _ *api.ConnectRequest) (proto.Message, error) {
+	if init, err := p.find(r.Address); err == nil {
+		return p.connectReply(init.Pid), nil
 	}
-	return r.connectReply(0), nil
+	return p.connectReply(0), nil
 }
 
 func (p *Pod) connectReply(pid uint32) *api.ConnectResponse {
 	return &api.ConnectResponse{ShimPid: uint32(p.keeper.Pid), TaskPid: pid, Version: p.hello.Version}
 }
 
-func (r *request) probe(*api.PidsRequest) (proto.Message, error) {
-	init, err := r.findEvenDeleted()
+func (p *Pod) probe(r *replay.Request, _ *api.PidsRequest) (proto.Message, error) {
+	init, err := p.findEvenDeleted(r)
 	if err != nil {
 		return nil, err
 	}
-	return taskapi.Probe(init.Pid), nil
+	return init.probeReply(), nil
 }
 
-func (r *request) state(*api.StateRequest) (proto.Message, error) {
-	pr, err := r.findEvenDeleted()
+func (p *Pod) state(r *replay.Request, _ *api.StateRequest) (proto.Message, error) {
+	pr, err := p.findEvenDeleted(r)
 	if err == nil && pr.exited() && !pr.ended() {
-		r.awaitEnd(timeouts.Settling, pr) // so as not to call a dead process running
-		pr, err = r.findEvenDeleted()
+		pr.awaitEnd(r.Job, timeouts.Settling) // so as not to call a dead process running
+		pr, err = p.findEvenDeleted(r)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return taskapi.State(&pr.task.Task, pr.Process), nil
+	return pr.stateReply(), nil
 }
 
-// wait leaves the request with the process, whose exit or removal answers it.
-func (r *request) wait(*api.WaitRequest) (proto.Message, error) {
-	pr, err := r.findEvenDeleted()
-	// Execs outlast the commit that deletes their task, and their waiters may be replayed in between.
-	if t := r.tasks[r.address.ID]; err != nil && t != nil && t.execs[r.address.ExecID] != nil {
-		pr, err = t.execs[r.address.ExecID], nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	pr.waiters = append(pr.waiters, r)
-	r.answerWaiters(pr)
-	r.sleep(forever)
-	pr.waiters = slices.DeleteFunc(pr.waiters, func(other *request) bool { return other == r })
-	return nil, r.err()
-}
-
-func (r *request) pids(*api.PidsRequest) (proto.Message, error) {
-	init, err := r.find(r.address)
+func (p *Pod) pids(r *replay.Request, _ *api.PidsRequest) (proto.Message, error) {
+	init, err := p.find(r.Address)
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +61,7 @@ func (r *request) pids(*api.PidsRequest) (proto.Message, error) {
 	case t.Runtime.Native && t.OwnCgroup:
 		pids, err = readCgroup(r, t, Kernel.Pids)
 	default:
-		pids, err = r.askRuntimeForPids(t)
+		pids, err = t.askRuntimeForPids(r)
 	}
 	execs := map[uint32]string{}
 	for id, exec := range t.execs {
@@ -98,22 +79,22 @@ func (r *request) pids(*api.PidsRequest) (proto.Message, error) {
 	return reply, err
 }
 
-func (r *request) askRuntimeForPids(t *task) (pids []uint32, err error) {
-	result, err := r.runRuntime(t, "ps", "--format", "json", t.ID)
+func (t *task) askRuntimeForPids(r *replay.Request) (pids []uint32, err error) {
+	result, err := t.run(r, runtime.Pids(t.ID))
 	if err == nil {
-		if err = json.Unmarshal(result.Output, &pids); err != nil {
+		if err = json.Unmarshal(runtime.Printed(result.Output), &pids); err != nil {
 			err = fmt.Errorf("OCI runtime ps printed %q: %w", result.Output, err)
 		}
 	}
 	return pids, err
 }
 
-func (r *request) stats(*api.StatsRequest) (proto.Message, error) {
-	init, err := r.find(r.address)
+func (p *Pod) stats(r *replay.Request, _ *api.StatsRequest) (proto.Message, error) {
+	init, err := p.find(r.Address)
 	if err != nil {
 		return nil, err
 	}
-	if init.task.IsRecovered() {
+	if init.Status == state.Recovered {
 		return nil, fmt.Errorf("cgroup does not exist: %w", errdefs.ErrNotFound)
 	}
 	metrics, err := readCgroup(r, init.task, Kernel.Stats)
@@ -124,48 +105,10 @@ func (r *request) stats(*api.StatsRequest) (proto.Message, error) {
 }
 
 // readCgroup does one read of a task's cgroup at a time, since each takes a thread of the shared server.
-func readCgroup[T any](r *request, t *task, read func(Kernel, *state.Task) (T, error)) (value T, err error) {
-	if r.joinQueue(queue{Address: r.address, reads: true}); !r.awaitTurn(forever) {
-		return value, fmt.Errorf("an earlier request is still reading the cgroup: %w", r.err())
+func readCgroup[T any](r *replay.Request, t *task, read func(Kernel, *state.Task) (T, error)) (value T, err error) {
+	if !r.AwaitTurnToRead() {
+		return value, fmt.Errorf("an earlier request is still reading the cgroup: %w", r.Err())
 	}
-	r.askKernel(t, func(k Kernel, t *state.Task) { value, err = read(k, t) })
+	t.askKernel(r.Job, func(k Kernel, t *state.Task) { value, err = read(k, t) })
 	return value, err
-}
-
-// Describe calls report once, with the keeper and its tasks, or with nil if the pod is not being served.
-func (p *Pod) Describe(report func(*control.Keeper)) {
-	p.ports.Clock.Go(func() {
-		serving := false
-		p.loop.Do(func() {
-			if serving = p.backlog == nil; serving {
-				j := &job{Pod: p}
-				j.run("status", func() { j.describe(report) })
-			}
-		})
-		if !serving {
-			report(nil)
-		}
-	})
-}
-
-func (j *job) describe(report func(*control.Keeper)) {
-	var keeper *control.Keeper
-	defer func() { report(keeper) }() // also if the pod stops during the wait
-	measured := j.order(&wire.Measure{})
-	measured.await(j, timeouts.Status)
-	keeper = &control.Keeper{Pid: j.keeper.Pid, Version: j.hello.Version, Namespace: j.hello.Namespace, Group: j.hello.Group, Tasks: []control.Task{}}
-	if measured.done {
-		keeper.SpooledBytes = measured.value.Spooled
-	}
-	for _, id := range slices.Sorted(maps.Keys(j.tasks)) {
-		t := j.tasks[id]
-		if t.isTombstone() {
-			continue
-		}
-		status, _ := t.Init.Shown().MarshalText()
-		keeper.Tasks = append(keeper.Tasks, control.Task{
-			ID: id, RunID: t.RunID, Pid: t.Init.Pid, Status: string(status), Execs: len(t.execs),
-			Identity: t.Identity, Unrecorded: t.Init.Pid != 0 && t.Init.Exit != nil && !t.Recorded,
-		})
-	}
 }

@@ -3,131 +3,104 @@ package pod
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"time"
 
 	"github.com/containerd/errdefs"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/failpoint"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/build/failpoint"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
 )
 
 // maxWarnings bounds what one run of the runtime adds to the log.
 const maxWarnings = 8
 
-// errInterrupted marks a run of the runtime that was cut short, so that how far it got is unknown.
-var errInterrupted = errors.New("it did not finish in time and was killed")
-
-// order is a message to the keeper that has a result.
-type order = future[*wire.Result]
-
-func (p *Pod) order(m wire.Message) *order {
-	p.lastOrder = max(p.lastOrder+1, 1)
-	o := new(order)
-	p.orders[p.lastOrder] = o
-	p.ports.Keeper.Send(wire.Frame{Sequence: p.lastOrder, Message: m})
-	return o
-}
-
 // inspect looks for the task's runtime and bundle. If the disk stalls, it returns the paths that the task was created with.
-func (j *job) inspect(t *task) disk.Result {
-	found, _ := j.startDisk(&t.Task, disk.Op{Verb: disk.Inspect}).result(j, disk.UntilStalled)
-	found.Runtime, found.WorkDir = cmp.Or(found.Runtime, t.Runtime.Path), cmp.Or(found.WorkDir, t.Bundle.Join("work"))
-	j.found = &found
+func (t *task) inspect(j *replay.Job) disk.Inspection {
+	found, _ := replay.OnDisk(j, &t.Task, disk.Inspect{}, disk.UntilStalled)
+	found.Runtime, found.WorkDir = cmp.Or(found.Runtime, t.asCreated().Runtime), cmp.Or(found.WorkDir, t.asCreated().WorkDir)
 	return found
 }
 
-// inspectOnce saves a round trip to the disk worker if the job has looked already.
-func (j *job) inspectOnce(t *task) disk.Result {
-	if j.found == nil {
-		return j.inspect(t)
-	}
-	return *j.found
+// asCreated returns the paths that the task was created with, which may have gone since.
+func (t *task) asCreated() disk.Inspection {
+	return disk.Inspection{Runtime: t.Runtime.Path, WorkDir: t.Bundle.Join("work")}
 }
 
-// command describes a run of the OCI runtime. The keeper does a request's run
-// once for each verb, however often the request is replayed.
-func (j *job) command(t *task, found disk.Result, args ...string) *wire.Run {
-	run := &wire.Run{Call: j.call, Step: args[0], Path: found.Runtime, Dir: string(t.Bundle)}
-	if j.call != 0 {
-		run.LogFile = t.Bundle.Private(fmt.Sprintf("%d-%s.log", j.call, args[0]))
+// runOf describes a run of the OCI runtime at path. The runtime logs to its output, which
+// the keeper holds in memory, so that stopping a container needs no new file.
+func (t *task) runOf(path string, command runtime.Command) *wire.Run {
+	run := &wire.Run{Step: command.Verb, Path: path, Dir: string(t.Bundle)}
+	// Under keepers before version 5, what the runtime prints would overwrite what it has logged.
+	if p := t.pod; p.hello.Protocol < 5 {
+		p.lastLog++
+		run.LogFile = t.Bundle.Private(fmt.Sprintf("%s-%d.log", command.Verb, p.lastLog))
 	}
-	run.Args = t.Runtime.Args(run.LogFile, args...)
+	run.Args = t.Runtime.Args(cmp.Or(run.LogFile, runtime.Stdout), command)
 	return run
 }
 
-// runRuntime runs the OCI runtime as a step of the request.
-func (r *request) runRuntime(t *task, args ...string) (*wire.Result, error) {
-	return r.step(t, args[0], r.command(t, r.inspect(t), args...))
+// run runs the OCI runtime as a step of a request. As under the runc shim, it is killed when the request's time is up.
+func (t *task) run(r *replay.Request, command runtime.Command) (*wire.Result, error) {
+	return t.step(r, command.Verb, command.Verb, t.runOf(t.inspect(r.Job).Runtime, command))
 }
 
-// step has the keeper do a step of the request. As under the runc shim, the runtime is killed when the request's time is up.
-func (r *request) step(t *task, verb string, m wire.Message) (*wire.Result, error) {
-	if r.causesCrashes() {
-		r.send(&wire.Interrupt{Call: r.call})
-		return nil, fmt.Errorf("%w: %w", errInterrupted, errCrashes)
+// runWhereItWas is for Start and Delete, where asking the disk worker for the runtime's path would slow every task.
+// It calls step with the path from Create. If the keeper cannot start that program and it has moved, it calls step again.
+func (t *task) runWhereItWas(r *replay.Request, command runtime.Command, step func(name string, run *wire.Run) (*wire.Result, error)) (*wire.Result, error) {
+	result, err := step(command.Verb, t.runOf(t.Runtime.Path, command))
+	if result != nil && result.Fault == wire.FaultOther {
+		if moved := t.inspect(r.Detached()).Runtime; moved != t.Runtime.Path {
+			return step(command.Verb+"-moved", t.runOf(moved, command))
+		}
 	}
-	defer failpoint.ReachFor(t.ID, "runtime."+verb+".after")
-	o := r.beginStep(t, verb, m)
-	if !o.await(&r.job, forever) {
-		r.interrupt(o)
+	return result, err
+}
+
+// step takes a step of a request, and explains a failure as one of the runtime's verb.
+func (t *task) step(r *replay.Request, name, verb string, m wire.Message) (*wire.Result, error) {
+	result, err := r.Step(name, m)
+	if err != nil {
+		return nil, err
 	}
-	return o.value, runtimeError(t, verb, o.value)
+	return result, t.runtimeError(verb, result)
 }
 
-func (j *job) beginStep(t *task, verb string, m wire.Message) *order {
-	failpoint.ReachFor(t.ID, "runtime."+verb+".before")
-	defer failpoint.ReachFor(t.ID, "runtime."+verb+".during")
-	return j.order(m)
-}
-
-// interrupt kills a request's run of the runtime, unless its result is about to come.
-func (r *request) interrupt(o *order) {
-	if !o.await(r.detached(), timeouts.LateResult) {
-		r.send(&wire.Interrupt{Call: r.call})
-		o.await(r.detached(), timeouts.RuntimeDeath)
-	}
-}
-
-// runOutsideRequest runs a command that no client has asked for, and that may be
-// repeated. It is killed at the limit, since it could otherwise reach the next
-// container of this ID. Only delete is left to finish, for the sake of its hooks.
-func (j *job) runOutsideRequest(t *task, limit time.Duration, args ...string) (*wire.Result, error) {
-	j, verb := j.detached(), args[0]
-	found := j.inspect(t)
+// runUnasked runs a command that no client has asked for, and that may be repeated. The keeper kills it after
+// timeouts.CleanUp, since it could otherwise reach the next container of this ID. Only delete is left to finish, for the sake of its hooks.
+func (t *task) runUnasked(j *replay.Job, command runtime.Command) (*wire.Result, error) {
+	j = j.Detached()
+	found := t.inspect(j)
 	if found.Disowned {
 		return nil, fmt.Errorf("the ID may be another container's by now: %w", errdefs.ErrNotFound)
 	}
-	defer failpoint.ReachFor(t.ID, "runtime.own-"+verb+".after")
-	run := j.command(t, found, args...)
-	if run.Timeout = limit; verb == "delete" {
-		run.Timeout = timeouts.Leftover
+	run, wait := t.runOf(found.Runtime, command), timeouts.CleanUp+timeouts.Stuck
+	if run.Timeout = timeouts.CleanUp; command.Verb == "delete" {
+		run.Timeout, wait = timeouts.Leftover, timeouts.CleanUp
 	}
-	o := j.beginStep(t, "own-"+verb, run)
-	if !o.await(j, limit) && verb != "delete" {
-		// A keeper that was held up began the command late, and has not killed it yet.
-		// It takes orders in turn, so its reply to an empty one shows that the limit is running.
-		j.order(&wire.Flush{}).await(j, forever)
-		o.await(j, limit)
+	point := "runtime.own-" + command.Verb
+	failpoint.ReachFor(t.ID, point+".before")
+	defer failpoint.ReachFor(t.ID, point+".after")
+	o := t.pod.session.Order(run)
+	failpoint.ReachFor(t.ID, point+".during")
+	// The command's time runs from when the keeper has it.
+	if j.AwaitKeeper(); !o.Await(j, wait) {
+		return nil, fmt.Errorf("OCI runtime %s has not finished: %w", command.Verb, context.DeadlineExceeded)
 	}
-	if !o.done {
-		return nil, fmt.Errorf("OCI runtime %s has not finished: %w", verb, context.DeadlineExceeded)
-	}
-	return o.value, runtimeError(t, verb, o.value)
+	return o.Value, t.runtimeError(command.Verb, o.Value)
 }
 
 // runtimeError returns what went wrong with a step, if anything. A nil result is one that never came.
-func runtimeError(t *task, verb string, result *wire.Result) error {
+func (t *task) runtimeError(verb string, result *wire.Result) error {
 	if result == nil || result.Fault == wire.FaultInterrupted {
-		return fmt.Errorf("OCI runtime %s failed: %w: %w", verb, errInterrupted, context.DeadlineExceeded)
+		return fmt.Errorf("OCI runtime %s failed: %w: %w", verb, replay.ErrInterrupted, context.DeadlineExceeded)
 	}
-	warnings := runtime.Warnings(result.Log)
+	warnings := runtime.Warnings(result.Log, result.Output)
 	for _, warning := range warnings[:min(len(warnings), maxWarnings)] {
 		t.log.Warnf("OCI runtime %s: %.1024s", verb, warning)
 	}
@@ -144,16 +117,4 @@ func runtimeError(t *task, verb string, result *wire.Result) error {
 		return runtime.Failure(verb, result.Log, result.Output, fmt.Sprint("exit status ", status.ExitStatus()))
 	}
 	return nil
-}
-
-// release has the keeper kill a process if need be, deliver the rest of its output and forget it.
-func (p *Pod) release(pr *process) *order {
-	if pr.Name == "" {
-		return &order{done: true}
-	}
-	return p.order(&wire.Release{Process: pr.Name})
-}
-
-func (p *Pod) sendSIGKILL(pr *process) {
-	p.send(&wire.Signal{Process: pr.Name, Signal: uint32(unix.SIGKILL)})
 }

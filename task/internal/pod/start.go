@@ -1,7 +1,6 @@
 package pod
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -12,68 +11,57 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/failpoint"
-	"github.com/sandboxshim/sandboxshim/internal/ledgerfile"
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/ledger/ledgerfile"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/runtime"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-func (r *request) start(*api.StartRequest) (proto.Message, error) {
-	pr, err := r.beginStart()
+func (p *Pod) start(r *replay.Request, _ *api.StartRequest) (proto.Message, error) {
+	pr, err := p.begin(r, func() (*process, error) { return p.admitStart(r) })
 	if err != nil {
 		return nil, err
 	}
 	t := pr.task
-	// result is nil unless the process has started, which it may have in spite of an error.
-	var result *wire.Result
-	switch {
-	case !pr.isInit():
-		r.ports.Kernel.ExpectLaunch()
-		if r.now().Sub(pr.foundAt) < timeouts.ExecToStart {
-			r.found = pr.found
-		}
-		if result, err = r.launch(pr, r.inspectOnce(t), []string{"exec", "--process", pr.SpecFile, "--detach"}); err != nil {
-			result = nil
-		}
-	case t.Checkpoint != "":
-		result, err = r.restoreCheckpoint(t)
-	default:
-		result, err = r.startInit(t)
-	}
+	result, err := pr.startProgram(r)
 	var started state.Process
 	if result != nil {
 		started.Pid, started.StartedAt = cmp.Or(pr.Pid, result.Pid), time.Unix(0, result.UnixNano).UTC()
-		// The time may be that of a replay, or of a start command that came too late.
-		if pr.report != nil && exitTime(pr).Before(started.StartedAt) {
-			started.StartedAt = exitTime(pr).UTC()
+		// A start that had to be asked about, or that came after the exit, has too late a time.
+		if pr.report != nil && pr.report.UnixNano < result.UnixNano {
+			started.StartedAt = time.Unix(0, pr.report.UnixNano).UTC()
 		}
 		if pr.isInit() {
-			r.recordProgress(t, started)
+			t.recordStart(r.Job, started)
 		}
 	}
-	switch {
-	case pr.Status == state.Deleted || t.Init.Status == state.Deleted: // an exec whose task was deleted meanwhile
-		r.release(pr)
+	if pr.Status.IsDeleted() || t.Init.Status.IsDeleted() { // an exec whose task was deleted meanwhile
+		pr.release()
 		return nil, state.Deleted.Allows(state.Start)
-	case result == nil:
-		r.failStart(pr, err)
-	default:
-		r.announceStart(pr, started, err)
 	}
 	if pr.isInit() {
-		r.background("OOM check", &t.Task, r.replayed, func(j *job) { j.catchUpOnOOM(t) })
+		t.background("OOM check", t.catchUpOnOOM)
 	}
-	return nil, nil
+	if result == nil {
+		pr.failStart(r, err)
+		return nil, err
+	}
+	pr.announceStart(r, started)
+	return &api.StartResponse{Pid: pr.Pid}, err
 }
 
-func (r *request) beginStart() (*process, error) {
-	if pr := r.begunProcess(); pr != nil {
-		return pr, nil
-	}
-	pr, err := r.find(r.address)
+func (p *Pod) admitStart(r *replay.Request) (*process, error) {
+	pr, err := p.find(r.Address)
 	if err == nil && !pr.isInit() {
 		err = pr.task.Init.Status.Allows(state.StartExec)
+	}
+	if err == nil && pr.startIsUnwanted(r) {
+		err = errCallerGone
+	}
+	if err == nil && pr.wasKilledUnstarted() { // It may have yet to die, and would do so in the middle of its work.
+		err = state.Stopped.Allows(state.Start)
 	}
 	if err == nil {
 		err = pr.Apply(state.Start)
@@ -81,47 +69,58 @@ func (r *request) beginStart() (*process, error) {
 	if err != nil {
 		return nil, err
 	}
-	if pr.Call = r.call; pr.Pid == 0 {
-		r.setName(pr, r.processName())
+	if pr.Call, pr.StartUptime = r.ID, p.ports.Clock.Uptime(); pr.Pid == 0 {
+		pr.setName(processName(r))
 	}
-	r.commit("starting", pr.task, save(pr))
+	pr.task.commit("starting", pr.save)
 	return pr, nil
+}
+
+// startProgram returns a result only if the process has started, which it may have in spite of an error.
+func (pr *process) startProgram(r *replay.Request) (*wire.Result, error) {
+	switch t := pr.task; {
+	case !pr.isInit():
+		t.pod.ports.Kernel.ExpectLaunch()
+		// A keeper that writes the spec also checks the paths, so the disk worker need not.
+		found := t.asCreated()
+		if pr.Spec == "" {
+			found = t.inspect(r.Job)
+		}
+		result, err := pr.launch(r, found, runtime.Exec(t.ID, pr.SpecFile))
+		if err != nil {
+			return nil, err
+		}
+		return result, nil
+	case t.Checkpoint != "":
+		return t.restoreCheckpoint(r)
+	default:
+		return t.startInit(r)
+	}
 }
 
 // startInit runs the runtime's start command. That starts the container first and
 // runs its poststart hooks afterwards, so its end says little. Unless it succeeds,
 // the runtime is asked whether the container has started.
-func (r *request) startInit(t *task) (*wire.Result, error) {
-	began := &wire.Result{UnixNano: r.now().UnixNano()}
-	if r.causesCrashes() {
-		r.send(&wire.Interrupt{Call: r.call})
-		if r.hasStarted(t, true) {
+func (t *task) startInit(r *replay.Request) (*wire.Result, error) {
+	began := &wire.Result{UnixNano: r.Now().UnixNano()}
+	result, err := t.runWhereItWas(r, runtime.Start(t.ID), func(name string, run *wire.Run) (*wire.Result, error) {
+		if deadline, ok := r.Deadline(); ok {
+			run.Timeout = deadline.Sub(r.Now()) + timeouts.Leftover
+		}
+		o, err := r.BeginStep(name, run)
+		if err != nil {
+			return nil, err
+		}
+		defer r.EndStep(name)
+		if t.startsAheadOf(r, o) {
 			return began, nil
 		}
-		return nil, errCrashes
-	}
-	run := r.command(t, r.inspect(t), "start", t.ID)
-	if !r.deadline.IsZero() {
-		run.Timeout = r.deadline.Sub(r.now()) + timeouts.Leftover
-	}
-	defer failpoint.ReachFor(t.ID, "runtime.start.after")
-	o := r.beginStep(t, "start", run)
-	r.await(forever, &o.changed, func() bool { return o.done || r.abandoned })
-	// Now nobody needs to hear how the command ends, and its hooks are left to finish.
-	for !o.await(r.detached(), timeouts.StartPoll) {
-		if r.hasStarted(t, true) && !o.done {
-			return began, nil
-		}
-		if r.err() != nil {
-			r.interrupt(o)
-			break
-		}
-	}
-	err := runtimeError(t, "start", o.value)
-	switch interrupted := errors.Is(err, errInterrupted); {
+		return o.Value, t.runtimeError("start", o.Value)
+	})
+	switch interrupted := errors.Is(err, replay.ErrInterrupted); {
 	case err == nil:
-		return o.value, nil
-	case !r.hasStarted(t, interrupted):
+		return result, nil
+	case !t.hasStarted(r.Job, interrupted):
 		return nil, err
 	case interrupted:
 		return began, nil
@@ -129,44 +128,61 @@ func (r *request) startInit(t *task) (*wire.Result, error) {
 	return began, err
 }
 
+// startsAheadOf waits for the start command. When nobody needs to hear how that ends, it
+// reports true as soon as the container runs, and the hooks are left to finish.
+func (t *task) startsAheadOf(r *replay.Request, command *replay.Order) bool {
+	r.AwaitWhileHeard(&command.Changed, func() bool { return command.Done })
+	for !command.Await(r.Detached(), timeouts.Poll) {
+		if t.hasStarted(r.Job, true) && !command.Done {
+			return true
+		}
+		if r.Err() != nil {
+			r.KillStep(command)
+			break
+		}
+	}
+	return false
+}
+
 // hasStarted asks the runtime. A container that has stopped may never have run, so
 // it counts only if the start command has not complained.
-func (j *job) hasStarted(t *task, noComplaint bool) bool {
+func (t *task) hasStarted(j *replay.Job, noComplaint bool) bool {
 	var container specs.State
-	if result, err := j.runOutsideRequest(t, timeouts.CleanUp, "state", t.ID); err == nil {
-		// Warnings may stand before and after the state, which begins a line.
-		for rest := result.Output; container.Status == "" && len(rest) > 0; _, rest, _ = bytes.Cut(rest, []byte("\n")) {
-			_ = json.NewDecoder(bytes.NewReader(rest)).Decode(&container)
-		}
+	if result, err := t.runUnasked(j, runtime.State(t.ID)); err == nil {
+		_ = json.Unmarshal(runtime.Printed(result.Output), &container)
 	}
 	return container.Status == specs.StateRunning || container.Status == specs.StateStopped && noComplaint
 }
 
-func (r *request) announceStart(pr *process, started state.Process, err error) {
+func (pr *process) announceStart(r *replay.Request, started state.Process) {
 	t := pr.task
-	pr.Pid, pr.StartedAt, pr.SpecFile = started.Pid, started.StartedAt, ""
+	pr.Pid, pr.StartedAt, pr.SpecFile, pr.Spec = started.Pid, started.StartedAt, "", ""
 	pr.must(state.Succeed)
 	var event proto.Message = &events.TaskStart{ContainerID: t.ID, Pid: pr.Pid}
 	if !pr.isInit() {
 		event = &events.TaskExecStarted{ContainerID: t.ID, ExecID: pr.ExecID, Pid: pr.Pid}
 		if t.init.exited() {
-			r.sendSIGKILL(pr) // it may have joined a shared pid namespace after the rest were killed
+			pr.sendSIGKILL() // it may have joined a shared pid namespace after the rest were killed
 		}
 	}
 	if pr.StdinClosed {
-		r.send(&wire.CloseStdin{Process: pr.Name})
+		pr.session().Send(&wire.CloseStdin{Process: pr.Name})
 	}
-	r.commit("started", t, save(pr), publishPast(event, pr.StartedAt), r.answer(&api.StartResponse{Pid: pr.Pid}, err))
+	r.CommitWithReply("started", pr.save, t.publishPast(event, pr.StartUptime))
 }
 
-func (r *request) failStart(pr *process, cause error) {
-	// The launch may yet have left a process. It is released only after the commit,
-	// since a replay could find it started, and would then never hear of its exit.
-	var leftover string
-	if pr.Pid == 0 {
-		r.sendSIGKILL(pr)
-		leftover, pr.report = pr.Name, nil
-		delete(r.launched, pr.Name)
+func (pr *process) failStart(r *replay.Request, cause error) {
+	// The launch may yet have left a process. It is released only after the commit. Until
+	// then the request could still find it started, and would never hear of its exit.
+	var releaseLeftover replay.Item
+	if name := pr.Name; pr.Pid == 0 {
+		pr.sendSIGKILL()
+		pr.report = nil
+		delete(pr.task.pod.launched, name)
+		releaseLeftover = replay.Then(func() {
+			pr.session().Send(&wire.Seal{Process: name}) // as in rollBack
+			pr.session().Send(&wire.Release{Process: name})
+		})
 	}
 	if pr.isInit() {
 		if pr.Pid == 0 {
@@ -174,14 +190,11 @@ func (r *request) failStart(pr *process, cause error) {
 		}
 		pr.task.StartError = ledgerfile.ClipError(cause.Error())
 		pr.must(state.Fail)
+		pr.endAfterFailedStart()
 	} else {
 		// Whoever waits for the exec must not wait for ever.
-		pr.Exit, pr.SpecFile = state.Unknown(r.now()), ""
+		pr.Exit, pr.SpecFile, pr.Spec = state.Unknown(r.Now()), "", ""
 		pr.must(state.Abort)
 	}
-	r.commit("start-failed", pr.task, save(pr), r.answer(nil, cause))
-	if leftover != "" {
-		r.send(&wire.Release{Process: leftover})
-	}
-	r.answerWaiters(pr)
+	r.CommitWithReply("start-failed", pr.save, releaseLeftover, replay.Then(pr.answerWaiters))
 }

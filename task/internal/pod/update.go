@@ -9,12 +9,14 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sandboxshim/sandboxshim/runtime"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-func (r *request) update(m *api.UpdateTaskRequest) (proto.Message, error) {
-	t, err := r.taskThatAllows(state.Update)
+func (p *Pod) update(r *replay.Request, m *api.UpdateTaskRequest) (proto.Message, error) {
+	t, err := p.taskThatAllows(r, state.Update, "update")
 	if err != nil {
 		return nil, err
 	}
@@ -26,9 +28,9 @@ func (r *request) update(m *api.UpdateTaskRequest) (proto.Message, error) {
 		return nil, fmt.Errorf("resources: %w: %w", err, errdefs.ErrInvalidArgument)
 	}
 	file := t.requestFile(r)
-	if _, err = r.doDisk(&t.Task, disk.Op{Verb: disk.WriteFile, Paths: []string{file}, Data: resources}, disk.UntilDone); err == nil {
-		_, err = r.runRuntime(t, "update", "--resources", file, t.ID)
+	if _, err = replay.OnDisk(r.Job, &t.Task, disk.WriteFile{Path: file, Data: resources}, disk.UntilDone); err == nil {
+		_, err = t.run(r, runtime.Update(t.ID, file))
 	}
-	r.removeFiles(t, file)
+	t.removeFiles(r.Job, file)
 	return empty, err
 }

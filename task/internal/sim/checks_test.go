@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -16,24 +15,30 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
 )
 
 // hearsay is what clients have asked of a process, and what they have been told.
 type hearsay struct {
-	killAsked, deleteAsked bool
-	pokesAsked, pokesTold  int
+	killAsked, sigkillAsked, deleteAsked bool
+	pokesAsked, pokesTold                int
+	closeAsked                           bool
+	// startFailedForCRI says that the Start has failed of a task which CRI may have been told is running.
+	startFailedForCRI bool
+	// The keeper has taken the commits that answer a CloseIO and a Start, and the one that settles the exit.
+	closeAnswered, startAnswered, settled bool
 
 	createTold, startTold, exitTold, deleteTold bool
-	name                                        string // the keeper's
+	name, keeperStdout                          string // the keeper's
+	exitEvent                                   *event
 	killedUnannounced                           bool
 	// settledBy is the pod that told of the exit, and flushed says that the readers have had their time since.
 	settledBy *link
 	flushed   bool
-	// backlogged says that the keeper has told of much output for CRI to read, and caughtUp that CRI has read it.
-	backlogged, caughtUp bool
+	// deletedAt is when a Delete succeeded.
+	deletedAt time.Duration
 }
 
 // excuses are the faults that a guarantee makes an exception for.
@@ -42,16 +47,25 @@ type excuses struct {
 	exitWriteTroubled bool
 	// unmountTroubled and removalTroubled: a Create that is undone tries each step once, and waits for none that is stuck.
 	unmountTroubled, removalTroubled bool
+	// fileRemovalLost: a temporary file is removed once, and otherwise goes with the bundle.
+	fileRemovalLost bool
 	// logTroubled: a process whose log cannot be made does not start.
 	logTroubled bool
 	// stateUnknown: the runtime may have been unable to say in time whether a container has started.
 	stateUnknown, startComplained bool
+	// slowLink: the result of a step may have come after the server had stopped waiting for it.
+	slowLink bool
 }
 
-func (e *excuses) excuseDisk(verb disk.Verb) {
-	e.exitWriteTroubled = e.exitWriteTroubled || verb == disk.Finish
-	e.logTroubled = e.logTroubled || verb == disk.CreateLog || verb == disk.MakeFIFOs
-	e.unmountTroubled = e.unmountTroubled || verb == disk.Unmount
+func (e *excuses) excuseDisk(op any) {
+	switch op.(type) {
+	case disk.Finish:
+		e.exitWriteTroubled = true
+	case disk.CreateLog, disk.MakeFIFOs:
+		e.logTroubled = true
+	case disk.Unmount:
+		e.unmountTroubled = true
+	}
 }
 
 func (e *excuses) excuseRuntime(verb string) {
@@ -64,14 +78,23 @@ func (w *world) exitCondemned(p *process) bool {
 	return w.crashLog.condemned("exit of process " + p.name)
 }
 
+func (p *process) announced() bool    { return p.startTold || p.isInit() && p.createTold }
+func (p *process) takenOver() bool    { return p.isInit() && p.stdout == criFIFO }
 func (p *process) mayBeDeleted() bool { return p.deleteAsked || p.run.init.deleteAsked }
 
-// checkDisclosure is for a State or Wait that tells of an exit, which must not overtake a backlog for CRI.
-func (w *world) checkDisclosure(c *call) {
-	p, r := c.subject, c.subject.run
-	released := p.caughtUp || r.asked["Kill"] > 0 || p.deleteAsked
-	if p.backlogged && !released && !w.exitCondemned(p) && !w.crashLog.condemned("withheld exit of run "+r.runID) {
-		w.failf("%v tells of an exit before CRI has caught up", c)
+// mustBeWithheld reports whether CRI or dockerd has a backlog to read before it may hear of an exit.
+func (w *world) mustBeWithheld(p *process) bool {
+	r := p.run
+	if !p.isInit() || !r.drainsFirst() || w.unread(p) == 0 {
+		return false
+	}
+	return !p.sigkillAsked && !p.deleteAsked && !w.exitCondemned(p) && !w.crashLog.condemned("withheld exit of run "+r.runID)
+}
+
+// checkDisclosure is for whatever tells of an exit.
+func (w *world) checkDisclosure(p *process, where string) {
+	if w.mustBeWithheld(p) {
+		w.failf("%s tells of the exit of %v before its reader has caught up", where, p)
 	}
 }
 
@@ -84,11 +107,13 @@ func (w *world) noteRequest(c *call, m proto.Message) {
 	switch m := m.(type) {
 	case *api.DeleteRequest:
 		p.deleteAsked = true
+	case *api.CloseIORequest:
+		p.closeAsked = true
 	case *api.KillRequest:
-		if c.signal = unix.Signal(m.GetSignal()); c.signal == poke {
+		if c.signal, c.all = unix.Signal(m.GetSignal()), m.GetAll(); c.signal == poke {
 			p.pokesAsked++
 		} else {
-			p.killAsked = true
+			p.killAsked, p.sigkillAsked = true, p.sigkillAsked || c.signal == unix.SIGKILL
 		}
 	}
 	change := c.Method == "Pause" || c.Method == "Resume" || c.Method == "Update" || c.Method == "Kill" && c.signal != unix.SIGKILL
@@ -124,7 +149,7 @@ func (w *world) checkKill(p *process) {
 	switch init := p.run.init; {
 	case p.killAsked:
 	case !p.isInit() && (init.killAsked || init.doomed):
-	case !init.startTold && init.deleteAsked:
+	case !init.startTold && (init.deleteAsked || init.startFailedForCRI):
 	case p.isInit() && !p.createTold, !p.isInit() && !p.startTold:
 		p.killedUnannounced = true // which is right only if its request fails
 	default:
@@ -133,15 +158,17 @@ func (w *world) checkKill(p *process) {
 }
 
 // checkSeal and checkRelease are the server's part in the fourth guarantee.
-func (w *world) checkSeal(p *process) {
-	if !p.dead || !p.isInit() && !p.terminal {
+func (w *world) checkSeal(p *process, cut bool) {
+	if cut && (!p.isInit() || !p.run.readByDocker() || w.mustBeWithheld(p)) {
+		w.failf("the output of %v is cut short, though its reader has time", p)
+	}
+	if p.announced() && (!p.dead || !p.isInit() && !p.terminal) {
 		w.failf("the output of %v is sealed while more may come", p)
 	}
 }
 
 func (w *world) checkRelease(p *process) {
-	announced := p.startTold || p.isInit() && p.createTold
-	if announced && (!p.mayBeDeleted() || !p.dead && !p.run.init.dead) {
+	if p.announced() && (!p.mayBeDeleted() || !p.dead && !p.run.init.dead) {
 		w.failf("the output of %v is released before its time", p)
 	}
 }
@@ -153,10 +180,16 @@ func (w *world) checkPoke(p *process) {
 }
 
 // methodOf has the commands that only a request may run, and only once.
-var methodOf = map[string]string{"create": "Create", "start": "Start", "exec": "Start", "pause": "Pause", "update": "Update"}
+var methodOf = map[string]string{
+	"create": "Create", "start": "Start", "exec": "Start", "pause": "Pause", "update": "Update",
+	"checkpoint": "Checkpoint", "restore": "Start",
+}
 
 func (w *world) checkCommand(c *command, timeout time.Duration) {
 	r, verb := c.run, c.args[0]
+	if r.recovered {
+		w.failf("%v is run for %s, which has no container", c.args, r.runID)
+	}
 	if c.unasked && verb != "delete" && (timeout == 0 || timeout > timeouts.CleanUp) {
 		w.failf("%v may outlast %s, and reach the next container of that ID", c.args, r.runID)
 	}
@@ -184,6 +217,47 @@ func (w *world) checkSteps(c *call) {
 	}
 }
 
+// checkInterrupt lets the poststop hooks of a Delete outlast its deadline, since a retry joins them.
+func (w *world) checkInterrupt(c *call, s *step) {
+	if s.name == "delete" && c.deadline != 0 && !w.crashLog.condemned(c.job()) {
+		w.failf("the hooks of %v are killed", c)
+	}
+}
+
+// checkBackOff is for a step of a call. One that may have crashed a server must first let the next serve others.
+func (w *world) checkBackOff(l *link, c *call) {
+	if w.now < l.began+timeouts.CrashRetry && !l.closed && l.Crashes(jobName(c.job())) > 0 {
+		w.failf("%v is tried again at once, though it may have crashed the server", c)
+	}
+}
+
+// checkSpool wants the node's limits for all output, and no spool for an exec whose client never comes back.
+func (w *world) checkSpool(p *process, stdio wire.Stdio) {
+	limit := int64(spoolLimit)
+	if !p.isInit() && p.run.drainsFirst() {
+		limit = 0
+	}
+	if stdio.SpoolLimit != limit || stdio.SpoolTotal != spoolTotal || stdio.SpoolLockFile != lockFile {
+		w.failf("%v gets the wrong limits for its spool: %+v", p, stdio)
+	}
+}
+
+func (w *world) checkCloseStdin(p *process) {
+	if !p.closeAsked {
+		w.failf("the input of %v is closed, and no client has asked for that", p)
+	}
+}
+
+// checkInput is for a call that is over. A process whose input was closed before its start must not wait for more.
+func (w *world) checkInput(c *call) {
+	p, succeeded := c.subject, c.answered && c.code == codes.OK
+	p.closeAnswered = p.closeAnswered || succeeded && c.Method == "CloseIO"
+	p.startAnswered = p.startAnswered || succeeded && c.Method == "Start"
+	if adopted := w.keeper.processes[p.name]; p.closeAnswered && p.startAnswered && p.lives() && adopted != nil && !adopted.inputClosed {
+		w.failf("the input of %v is still open after %v", p, c)
+	}
+}
+
 // checkCommit checks all that a commit tells, at the moment that it leaves the server.
 func (w *world) checkCommit(l *link, m *wire.Commit) {
 	for _, name := range m.Settled {
@@ -194,10 +268,8 @@ func (w *world) checkCommit(l *link, m *wire.Commit) {
 	for _, record := range m.Records {
 		if strings.HasPrefix(record.Key, "event/") && len(record.Value) > 0 {
 			id, envelope := record.Key[strings.LastIndexByte(record.Key, '/')+1:], decode[types.Envelope](w, record.Value)
-			log := w.containerd.events[id]
-			log.committed = append(log.committed, envelope)
 			w.checkEvent(w.current[id], envelope.GetTopic(), envelope.GetEvent().GetValue())
-			log.noteDockerExit(w, w.current[id], envelope)
+			w.noteEvent(w.current[id], envelope)
 		}
 	}
 	if m.Call == 0 {
@@ -232,6 +304,10 @@ func (w *world) checkEvent(r *run, topic string, value []byte) {
 		}
 		*flag = true
 	}
+	// CRI and dockerd may hear of an OOM kill again when they delete the task.
+	if topic == "/tasks/oom" && r.drainsFirst() && init.deleteAsked && init.exitTold && r.oomKills > 0 {
+		return
+	}
 	if init.deleteTold || !init.createTold && topic != "/tasks/create" {
 		w.failf("the event %s lies outside the life of %s", topic, r.runID)
 	}
@@ -248,13 +324,14 @@ func (w *world) checkEvent(r *run, topic string, value []byte) {
 		first(&p.startTold, p.createTold && p.started && e.GetPid() == p.pid && !p.killedUnannounced)
 		w.tally.execs++
 	case "/tasks/oom":
-		if uint64(r.told[topic]) > r.oomKills || init.exitTold {
+		if uint64(r.told[topic]) > r.oomKills || init.exitTold && !r.recovered {
 			w.failf("an OOM event of %s is untrue or late", r.runID)
 		}
 	case "/tasks/exit":
 		e := decode[events.TaskExit](w, value)
 		p := r.process(e.GetID())
 		first(&p.exitTold, (p.isInit() || p.startTold) && e.GetPid() == p.pid)
+		w.checkDisclosure(p, "the exit event")
 		w.checkExit(p, "the exit event", e.GetExitStatus(), e.GetExitedAt().AsTime())
 		if w.tally.exits++; p.isInit() && !w.exitCondemned(p) {
 			w.checkInitIsLast(r)
@@ -262,6 +339,9 @@ func (w *world) checkEvent(r *run, topic string, value []byte) {
 	case "/tasks/delete":
 		e := decode[events.TaskDelete](w, value)
 		first(&init.deleteTold, init.exitTold && init.deleteAsked)
+		if r.recovered && init.oomKilled && r.told["/tasks/oom"] == 0 {
+			w.failf("%s is deleted without its OOM event", r.runID)
+		}
 		w.checkExit(init, "the delete event", e.GetExitStatus(), e.GetExitedAt().AsTime())
 	}
 }
@@ -271,7 +351,7 @@ func (w *world) checkInitIsLast(r *run) {
 		w.failf("the exit of %s comes without its OOM event", r.runID)
 	}
 	for _, p := range r.execs {
-		if p.startTold && !p.exitTold && w.Now().Sub(r.init.diedAt) < timeouts.ExecExits {
+		if p.startTold && !p.exitTold && w.Now().Sub(r.init.diedAt) < timeouts.CleanUp {
 			w.failf("the exit of %s comes before that of %v", r.runID, p)
 		}
 	}
@@ -281,9 +361,10 @@ func (w *world) checkInitIsLast(r *run) {
 func (w *world) checkAnswer(c *call, response []byte, stored bool) {
 	p, r, answer := c.subject, c.subject.run, decode[ttrpc.Response](w, response)
 	c.answered, c.code = true, codes.Code(answer.GetStatus().GetCode())
-	w.tracef("answer: %v: %v %s", c, c.code, answer.GetStatus().GetMessage())
+	c.message, c.reply = answer.GetStatus().GetMessage(), answer.GetPayload()
+	w.tracef("answer: %v: %v %s", c, c.code, c.message)
 	if c.code != codes.OK {
-		w.checkRefusal(c, answer.GetStatus().GetMessage())
+		w.checkRefusal(c, c.message)
 		return
 	}
 	r.succeeded[c.Method]++
@@ -302,21 +383,23 @@ func (w *world) checkAnswer(c *call, response []byte, stored bool) {
 		}
 	case "Wait":
 		reply := decode[api.WaitResponse](w, answer.GetPayload())
-		w.checkDisclosure(c)
+		w.checkDisclosure(p, method)
 		w.checkExit(p, "Wait", reply.GetExitStatus(), reply.GetExitedAt().AsTime())
-		if p.output && p.exitTold && !p.flushed && p.settledBy == w.keeper.link && !p.mayBeDeleted() {
+		if p.stdout != "" && p.exitTold && !p.flushed && p.settledBy == w.keeper.link && !p.mayBeDeleted() {
 			w.failf("%v is answered before the readers have had their time", c)
 		}
 	case "Delete":
 		reply := decode[api.DeleteResponse](w, answer.GetPayload())
 		w.checkExit(p, "Delete", reply.GetExitStatus(), reply.GetExitedAt().AsTime())
-		done = !p.isInit() || p.deleteTold
+		done, p.deletedAt = !p.isInit() || p.deleteTold, w.now
 	case "State":
 		if reply := decode[api.StateResponse](w, answer.GetPayload()); reply.GetStatus() == tasktypes.Status_STOPPED {
-			w.checkDisclosure(c)
+			w.checkDisclosure(p, method)
 			w.checkExit(p, "State", reply.GetExitStatus(), reply.GetExitedAt().AsTime())
-		} else if p.exitTold && !p.backlogged && (!stored || p.dead && w.keeper.processes[p.name] != nil) {
+		} else if p.exitTold && (!stored || w.keeper.knowsOfExit(p)) {
 			w.failf("State says that %v is %v after its exit", p, reply.GetStatus())
+		} else if frozen := reply.GetStatus() == tasktypes.Status_PAUSED || reply.GetStatus() == tasktypes.Status_PAUSING; frozen && r.init.settled {
+			w.failf("State says that %v is %v after the exit of its task", p, reply.GetStatus())
 		}
 	}
 	if !done {
@@ -327,9 +410,12 @@ func (w *world) checkAnswer(c *call, response []byte, stored bool) {
 func (w *world) checkRefusal(c *call, message string) {
 	p := c.subject
 	if strings.Contains(message, "the server crashed whenever") {
-		if w.tally.blamed++; !c.poisoned && !w.crashLog.unlucky(fmt.Sprintf("request %d (%s)", c.ID, c.Method)) {
+		if w.tally.blamed++; !c.poisoned && w.script.poisonedOp == "" && !w.crashLog.unlucky(c.job()) {
 			w.failf("%v is blamed for crashes that it did not cause", c)
 		}
+	}
+	if strings.Contains(message, errLedgerOutage.Error()) {
+		w.failf("%v fails for the sake of the ledger: %s", c, message)
 	}
 	// containerd has the bundle for as long as it asks.
 	if slices.Contains([]string{wire.MethodProbe, "State", "Wait", "Delete"}, c.Method) && c.code == codes.NotFound &&
@@ -349,7 +435,19 @@ func (w *world) checkRefusal(c *call, message string) {
 		if p.createTold {
 			w.failf("%v takes effect, and fails: %s", c, message)
 		}
+	case "Kill": // its caller would take the exit for the process's own
+		if c.code == codes.NotFound && c.tookEffect() && !c.all && !p.mayBeDeleted() {
+			w.failf("%v denies that its signal was delivered: %s", c, message)
+		}
+	case "Resume":
+		if c.code == codes.FailedPrecondition && c.tookEffect() && p.settledBy == nil {
+			w.failf("%v denies that it has thawed the container: %s", c, message)
+		}
 	case "Start":
+		p.startFailedForCRI = p.takenOver()
+		if !p.isInit() && c.tookEffect() && c.code == codes.DeadlineExceeded && !p.run.slowLink {
+			w.failf("%v gives up an exec that has started: %s", c, message)
+		}
 		// A start command that complains of a container which has ended since leaves it open whether that ran.
 		unclear := p.dead && p.run.startComplained
 		if len(c.steps) > 0 && !unclear && p.isInit() && p.started && !p.startTold && !p.run.stateUnknown {
@@ -368,6 +466,19 @@ func (w *world) checkBundle(r *run) {
 	}
 }
 
+// checkPodIsEmpty stops the last pod, which must hold nothing but the runs whose release is left to a later server.
+func (w *world) checkPodIsEmpty(l *link) {
+	if l.tracked+l.unwritten > 0 {
+		w.failf("the server still counts %d tasks and %d unwritten runs", l.tracked, l.unwritten)
+	}
+	left := l.pod.Stop()
+	for _, t := range append(left.Tasks, left.Unreleased...) {
+		if !w.crashLog.condemned("release of run " + t.RunID) {
+			w.failf("the pod still has %s", t.RunID)
+		}
+	}
+}
+
 // checkNothingIsLeft is for a world in which nothing more happens.
 func (w *world) checkNothingIsLeft() {
 	k := &w.keeper
@@ -379,19 +490,24 @@ func (w *world) checkNothingIsLeft() {
 			if p.lives() {
 				w.failf("%v still runs", p)
 			}
+			if p.announced() && r.files[p.keeperStdout] && !r.fileRemovalLost {
+				w.failf("the FIFOs of the logger of %v are left in the bundle", p)
+			}
 		}
 		if w.containers[r.id] == r && (r.init.createTold || !r.removalTroubled) {
 			w.failf("the runtime still has %s", r.runID)
 		}
-		if log := w.containerd.events[r.id]; log.arrived < len(log.committed) {
-			w.failf("the event %s of %s never arrives", log.committed[log.arrived].GetTopic(), r.id)
-		}
+		log := w.containerd.events[r.id]
+		w.checkNoneIsMissing(log.committed[log.passed:])
 		// A release that has been blamed for crashes is left to a later server, and the keeper holds the run.
 		if key := "unreleased/" + r.runID; k.records[key] != nil && w.crashLog.condemned("release of run "+r.runID) {
 			delete(k.records, key)
 		} else if r.held || r.init.createTold != r.recorded() || !r.init.createTold && r.record != nil {
 			w.failf("the ledger is left wrong for %s: held %v, record %+v", r.runID, r.held, r.record)
 		}
+	}
+	if n := w.server.outbox.Len(); n+len(w.threads.waiting) > 0 {
+		w.failf("the outbox is left with %d events and %d goroutines", n, len(w.threads.waiting))
 	}
 	if len(k.records)+len(k.answers)+len(k.processes) > 0 {
 		w.failf("the keeper is left with the records %v, the processes %v and %d answers",

@@ -11,13 +11,14 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
 )
 
 const (
 	bundles = "/io.containerd.runtime.v2.task/sim/"
 	criFIFO = "/io.containerd.grpc.v1.cri/containers/fifo"
+	logger  = "binary:///logger"
 	// poke is a signal that processes count and survive.
 	poke = unix.SIGUSR1
 )
@@ -29,7 +30,14 @@ func (w *world) startClients() {
 	for _, id := range []string{"a", "b", "c"}[:1+w.rand.IntN(3)] {
 		w.startActivity(func() {
 			for range 1 + w.rand.IntN(3) {
-				w.lifecycle(w.newRun(id))
+				if w.strikes(ledgerOutage) {
+					w.ledgerFailsUntil = w.now + w.between(time.Millisecond, 30*time.Second)
+				}
+				if r := w.newRun(id); w.chance(0.07) {
+					w.recoveredLifecycle(r)
+				} else {
+					w.lifecycle(r)
+				}
 			}
 		})
 	}
@@ -90,7 +98,13 @@ func (w *world) newRun(id string) *run {
 }
 
 func (w *world) newProcess(r *run, execID string) *process {
-	p := &process{run: r, execID: execID, terminal: w.chance(0.2), output: w.chance(0.6), code: w.rand.Uint32N(100)}
+	p := &process{run: r, execID: execID, terminal: w.chance(0.2), code: w.rand.Uint32N(100)}
+	if w.chance(0.6) {
+		p.stdout = []string{"/fifo", "file:///log", logger, criFIFO, r.dockerFIFO()}[w.rand.IntN(5)]
+		if w.strikes(outputBacklog) {
+			p.backlog = w.between(10*time.Millisecond, time.Minute)
+		}
+	}
 	if w.chance(0.15) {
 		p.lifetime = w.between(10*time.Microsecond, 20*time.Millisecond)
 	} else if w.chance(0.6) {
@@ -99,37 +113,50 @@ func (w *world) newProcess(r *run, execID string) *process {
 	return p
 }
 
-func (p *process) stdout() string {
-	if p.output {
-		dockerFIFO := "/docker/containerd/" + p.run.id + "/fifo"
-		return []string{"/fifo", "file:///log", "binary:///logger", criFIFO, dockerFIFO}[p.code%5]
-	}
-	return ""
-}
+func (r *run) dockerFIFO() string { return "/docker/containerd/" + r.id + "/fifo" }
+
+func (r *run) readByDocker() bool { return r.init.stdout == r.dockerFIFO() }
+
+func (r *run) drainsFirst() bool { return r.init.stdout == criFIFO || r.readByDocker() }
 
 // request makes a call, and returns its code. That is Unavailable if the client heard no answer.
 func (w *world) request(p *process, method string, m proto.Message) codes.Code {
-	for w.now < w.containerd.downUntil {
-		w.sleep(w.containerd.downUntil - w.now)
-	}
-	c := &call{Call: wire.Call{Service: "containerd.task.v3.Task", Method: method, Payload: taskapi.Marshal(m)}, subject: p}
+	var timeout time.Duration
 	switch {
 	case method == "Wait":
 	case w.strikes(shortDeadline):
-		c.Timeout = w.between(100*time.Microsecond, time.Second)
+		timeout = w.between(100*time.Microsecond, time.Second)
 	case w.chance(0.7):
-		c.Timeout = w.between(2*time.Second, 2*time.Minute)
+		timeout = w.between(2*time.Second, 2*time.Minute)
 	}
-	if c.Timeout > 0 {
-		c.deadline = w.now + c.Timeout
+	return w.requestWithin(timeout, p, method, m)
+}
+
+// requestWithin is request with a given timeout, or zero for none.
+func (w *world) requestWithin(timeout time.Duration, p *process, method string, m proto.Message) codes.Code {
+	return w.awaitAnswer(w.send(timeout, p, method, m))
+}
+
+// send makes a call, and does not wait for its answer.
+func (w *world) send(timeout time.Duration, p *process, method string, m proto.Message) *call {
+	for w.now < w.containerd.downUntil {
+		w.sleep(w.containerd.downUntil - w.now)
 	}
-	c.poisoned = w.strikes(poisonedRequest)
+	c := &call{Call: wire.Call{Service: "containerd.task.v3.Task", Method: method, Payload: taskapi.Marshal(m), Timeout: timeout}, subject: p}
+	if timeout > 0 {
+		c.deadline = w.now + timeout
+	}
+	c.poisoned = w.strikes(poisonedRequest) || method == w.script.poisonedMethod
 	if w.strikes(containerdRestart) {
 		w.after(w.between(10*time.Microsecond, 100*time.Millisecond), w.restartContainerd)
 	}
 	w.noteRequest(c, m)
 	w.keeper.receive(c)
-	if w.await(p.run, c.Timeout, func() bool { return c.heard || c.Abandoned }); !c.heard {
+	return c
+}
+
+func (w *world) awaitAnswer(c *call) codes.Code {
+	if w.await(c.subject.run, c.Timeout, func() bool { return c.heard || c.Abandoned }); !c.heard {
 		return codes.Unavailable
 	}
 	return c.code
@@ -145,6 +172,18 @@ func (w *world) state(p *process) codes.Code {
 
 func (w *world) kill(p *process, signal unix.Signal, all bool) codes.Code {
 	return w.request(p, "Kill", &api.KillRequest{ID: p.run.id, ExecID: p.execID, Signal: uint32(signal), All: all})
+}
+
+func (w *world) closeInput(p *process) codes.Code {
+	return w.request(p, "CloseIO", &api.CloseIORequest{ID: p.run.id, ExecID: p.execID, Stdin: true})
+}
+
+func (w *world) pause(r *run) codes.Code {
+	return w.request(r.init, "Pause", &api.PauseRequest{ID: r.id})
+}
+
+func (w *world) resume(r *run) codes.Code {
+	return w.request(r.init, "Resume", &api.ResumeRequest{ID: r.id})
 }
 
 // delete reports whether the process is gone.
@@ -167,7 +206,7 @@ func (w *world) watch(p *process) (answered func() bool) {
 
 func (w *world) lifecycle(r *run) {
 	init := r.init
-	create := &api.CreateTaskRequest{ID: r.id, Bundle: bundles + r.id, Stdout: init.stdout(), Terminal: init.terminal}
+	create := &api.CreateTaskRequest{ID: r.id, Bundle: bundles + r.id, Stdout: init.stdout, Terminal: init.terminal}
 	if w.chance(0.8) {
 		create.Rootfs = []*types.Mount{{Type: "overlay"}}
 	}
@@ -187,20 +226,28 @@ func (w *world) lifecycle(r *run) {
 		}
 		r.ending = true
 		w.end(init, exited)
-		// The reply to Delete may have been lost.
-		for w.chance(0.3) {
-			w.dawdle()
-			w.request(init, wire.MethodProbe, &api.PidsRequest{ID: r.id})
-			w.state(init)
-			w.watch(init)
-			w.delete(init)
-		}
+		w.askAgain(init)
 	}
+	w.removeBundle(r)
+}
+
+// askAgain is for a task that has been deleted, since the reply to that may have been lost.
+func (w *world) askAgain(init *process) {
+	for w.chance(0.3) {
+		w.dawdle()
+		w.request(init, wire.MethodProbe, &api.PidsRequest{ID: init.run.id})
+		w.state(init)
+		w.watch(init)
+		w.delete(init)
+	}
+}
+
+func (w *world) removeBundle(r *run) {
 	w.await(r, 0, func() bool { return r.pending+r.activities == 0 })
 	w.checkBundle(r)
 	r.bundleGone, r.mounts = true, 0
 	if r.notifyBundle != nil && w.chance(0.9) {
-		r.notifyBundle()
+		r.notifyBundle(w.chance(0.5))
 	}
 }
 
@@ -241,9 +288,9 @@ func (w *world) meddle(r *run) {
 	}
 	switch init := r.init; w.rand.IntN(20) {
 	case 0, 1, 2:
-		w.request(init, "Pause", &api.PauseRequest{ID: r.id})
+		w.pause(r)
 		if w.dawdle(); w.chance(0.7) {
-			w.request(init, "Resume", &api.ResumeRequest{ID: r.id})
+			w.resume(r)
 		}
 	case 3, 4:
 		w.kill(init, poke, false)
@@ -261,7 +308,7 @@ func (w *world) meddle(r *run) {
 		w.request(init, "Pids", &api.PidsRequest{ID: r.id})
 		w.request(init, "Stats", &api.StatsRequest{ID: r.id})
 	case 11:
-		w.request(init, "CloseIO", &api.CloseIORequest{ID: r.id, Stdin: true})
+		w.closeInput(init)
 		w.watch(init)
 	case 12:
 		for range 4 {
@@ -273,11 +320,23 @@ func (w *world) meddle(r *run) {
 	}
 }
 
-func (w *world) exec(r *run) {
+func (w *world) newExec(r *run) *process {
 	p := w.newProcess(r, fmt.Sprint("e", len(r.execs)))
 	r.execs = append(r.execs, p)
-	w.request(p, "Exec", &api.ExecProcessRequest{ID: r.id, ExecID: p.execID, Spec: emptyJSON, Stdout: p.stdout(), Terminal: p.terminal})
-	if !p.createTold {
+	return p
+}
+
+func (w *world) addExec(p *process) {
+	spec := emptyJSON
+	if p.run.largeExecSpecs {
+		spec = &anypb.Any{Value: fmt.Appendf(nil, `{"cwd": "/%0100000d"}`, 0)}
+	}
+	w.request(p, "Exec", &api.ExecProcessRequest{ID: p.run.id, ExecID: p.execID, Spec: spec, Stdout: p.stdout, Terminal: p.terminal})
+}
+
+func (w *world) exec(r *run) {
+	p := w.newExec(r)
+	if w.addExec(p); !p.createTold {
 		return // if it is added after all, it goes with its task
 	}
 	exited := w.watch(p)
@@ -289,7 +348,7 @@ func (w *world) exec(r *run) {
 			case 1:
 				w.delete(p)
 			case 2:
-				w.request(p, "CloseIO", &api.CloseIORequest{ID: r.id, ExecID: p.execID, Stdin: true})
+				w.closeInput(p)
 			case 3:
 				w.request(p, "ResizePty", &api.ResizePtyRequest{ID: r.id, ExecID: p.execID})
 			default:

@@ -3,9 +3,14 @@ package sim
 import (
 	"container/heap"
 	"time"
+
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
 )
 
 var epoch = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
+
+// bootToEpoch is the uptime at the epoch.
+const bootToEpoch = uptime.Instant(time.Hour)
 
 // clock is simulated time. It jumps from one timer to the next.
 type clock struct {
@@ -20,8 +25,9 @@ type timer struct {
 	f     func() // nil once it has fired or was stopped
 }
 
-func (c *clock) Now() time.Time { return epoch.Add(c.now) }
-func (c *clock) Go(f func())    { c.after(0, f) }
+func (c *clock) Now() time.Time         { return epoch.Add(c.now) }
+func (c *clock) Uptime() uptime.Instant { return bootToEpoch.Add(c.now) }
+func (c *clock) Go(f func())            { c.after(0, f) }
 
 func (c *clock) AfterFunc(d time.Duration, f func()) func() bool { return c.after(d, f).stop }
 

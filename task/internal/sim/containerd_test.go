@@ -1,130 +1,125 @@
 package sim
 
 import (
-	"slices"
+	"context"
+	"errors"
 	"time"
 
-	"github.com/containerd/containerd/api/events"
-	"github.com/containerd/containerd/api/types"
-	"google.golang.org/protobuf/proto"
+	eventsapi "github.com/containerd/containerd/api/services/ttrpc/events/v1"
+	"github.com/containerd/ttrpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
-	"github.com/sandboxshim/sandboxshim/task/internal/outbox"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
+	"github.com/sandboxshim/sandboxshim/task/internal/callers"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
 // containerd is the other end of the clients' connection, and of the outbox.
 type containerd struct {
-	downUntil time.Duration
-	events    map[string]*eventLog // by task ID
+	// The latest process starts at startedAt, and listens from downUntil on. Both may lie ahead.
+	startedAt, downUntil time.Duration
+	// unidentified says that it runs in another pid namespace.
+	unidentified bool
+	// socketRemoved says that it runs, but can be sent no events.
+	socketRemoved bool
+	connections   []*eventConn
+	events        map[string]*eventLog // by task ID
+
+	// dockerdRestoredAt is when a dockerd that starts has looked at all its tasks.
+	dockerdRestoredAt time.Duration
 }
 
-// eventLog has a task's events in the order of their commits, and how many have arrived.
-type eventLog struct {
-	committed []*types.Envelope
-	arrived   int
-	// dockerExits has the process of each exit event of Docker's.
-	dockerExits map[*types.Envelope]*process
+func newContainerd() containerd {
+	return containerd{startedAt: -time.Minute, downUntil: -time.Minute, events: map[string]*eventLog{}}
 }
-
-func (l *eventLog) noteDockerExit(w *world, r *run, envelope *types.Envelope) {
-	if envelope.GetTopic() != "/tasks/exit" || !outbox.IsDockers(r.id, r.init.stdout()) {
-		return
-	}
-	if l.dockerExits == nil {
-		l.dockerExits = map[*types.Envelope]*process{}
-	}
-	l.dockerExits[envelope] = r.init
-	if id := decode[events.TaskExit](w, envelope.GetEvent().GetValue()).GetID(); id != r.id {
-		l.dockerExits[envelope] = r.process(id)
-	}
-}
-
-// nextMayBeLeftOut reports whether the next event is an exit that dockerd has come to collect.
-func (l *eventLog) nextMayBeLeftOut() bool {
-	p := l.dockerExits[l.committed[l.arrived]]
-	return p != nil && (p.deleteAsked || p.run.init.deleteAsked)
-}
-
-// eventQueue is a server's undelivered events for one task.
-type eventQueue struct{ events []outbox.Event }
 
 func (w *world) restartContainerd() {
-	w.tracef("containerd: dies")
-	w.containerd.downUntil = w.now + w.between(10*time.Millisecond, 30*time.Second)
+	w.stopContainerd(w.between(10*time.Millisecond, 30*time.Second))
+	if c := &w.containerd; w.chance(0.5) {
+		c.dockerdRestoredAt = max(c.dockerdRestoredAt, c.downUntil+w.between(10*time.Millisecond, 20*time.Second))
+	}
+}
+
+func (w *world) stopContainerd(outage time.Duration) {
+	w.tracef("containerd: dies for %v", outage)
+	c := &w.containerd
+	c.downUntil = w.now + outage
+	c.startedAt = c.downUntil - w.between(10*time.Millisecond, min(outage, timeouts.DaemonLoad))
+	c.dropConnections()
 	w.keeper.dropClient()
 }
 
-func (l *link) Expedite(_, _ string) { l.step() }
-
-// Add follows package outbox.
-func (l *link) Add(e outbox.Event) {
-	if !l.step() {
-		return
+func (c *containerd) dropConnections() {
+	for _, conn := range c.connections {
+		conn.lost()
 	}
-	q := l.server.outbox[e.TaskID]
-	if q == nil {
-		q = new(eventQueue)
-		l.server.outbox[e.TaskID] = q
-	}
-	if q.events = append(q.events, e); len(q.events) == 1 {
-		l.w.forward(l.server, q)
-	}
+	c.connections = nil
 }
 
-func (w *world) forward(s *server, q *eventQueue) {
-	w.after(max(w.containerd.downUntil-w.now, 0)+w.between(50*time.Microsecond, 5*time.Millisecond), func() {
-		if s.dead {
-			return
-		}
-		if e := q.events[0]; w.now >= w.containerd.downUntil {
-			if w.checkArrival(e); !w.strikes(lostReply) {
-				if e.Delivered(); e.Docker != nil {
-					w.remind(s, e, w.now+w.between(time.Millisecond, timeouts.DockerReconnect))
-				}
-				q.events = q.events[1:]
-			}
-		}
-		if len(q.events) > 0 {
-			w.forward(s, q)
-		}
-	})
+func (w *world) dockerdHasRestored(string) bool { return w.now >= w.containerd.dockerdRestoredAt }
+
+// viewDockerd has a dockerd that saves no OOM kill, and no exit but by deleting the task.
+func (w *world) viewDockerd(t *state.Task) callers.DockerdView {
+	return callers.DockerdView{SaysRunning: true, Reading: w.unread(w.runOf(t).init) > 0}
 }
 
-// remind keeps an exit of Docker's until its time is up, and checks that a repeat could not follow the task's deletion.
-func (w *world) remind(s *server, e outbox.Event, until time.Duration) {
-	w.after(w.between(time.Millisecond, timeouts.DockerRepeat), func() {
-		if s.dead {
-			return
-		}
-		if e.Docker.Wanted.Err() != nil || w.now > until {
-			e.Docker.Over()
-			return
-		}
-		for _, later := range slices.Backward(w.containerd.events[e.TaskID].committed) {
-			if proto.Equal(later, e.Envelope) {
-				break
-			}
-			if later.GetTopic() == "/tasks/delete" {
-				w.failf("an exit of %s is repeated after its deletion", e.TaskID)
-			}
-		}
-		w.remind(s, e, until)
-	})
+// eventConn is a server's connection to containerd's event service.
+type eventConn struct {
+	w      *world
+	server *server
+	ctx    context.Context
+	lost   func()
 }
 
-// checkArrival allows the next event of a task, or an exact copy of an earlier one.
-func (w *world) checkArrival(e outbox.Event) {
-	log := w.containerd.events[e.TaskID]
-	same := func(other *types.Envelope) bool {
-		return other.GetTopic() == e.Envelope.GetTopic() && other.GetTimestamp().AsTime().Equal(e.Envelope.GetTimestamp().AsTime()) &&
-			slices.Equal(other.GetEvent().GetValue(), e.Envelope.GetEvent().GetValue())
+func (w *world) dialContainerd(ctx context.Context, s *server, lost func()) (eventsapi.TTRPCEventsService, proc.Identity, error) {
+	c := &w.containerd
+	if w.now < c.downUntil || c.socketRemoved {
+		return nil, proc.Identity{}, errors.New("connection refused")
 	}
-	for !slices.ContainsFunc(log.committed[:log.arrived], same) && log.arrived < len(log.committed) && !same(log.committed[log.arrived]) && log.nextMayBeLeftOut() {
-		log.arrived++
+	conn := &eventConn{w: w, server: s, ctx: ctx, lost: lost}
+	if c.connections = append(c.connections, conn); c.unidentified {
+		return conn, proc.Identity{}, nil
 	}
-	if log.arrived < len(log.committed) && same(log.committed[log.arrived]) {
-		log.arrived++
-	} else if !slices.ContainsFunc(log.committed[:log.arrived], same) {
-		w.failf("the event %s of %s arrives out of order, or was never committed", e.Envelope.GetTopic(), e.TaskID)
+	return conn, proc.Identity{Pid: 2, StartTicks: uint64(bootToEpoch.Add(c.startedAt) / uptime.OfTicks(1))}, nil
+}
+
+func (c *eventConn) Forward(_ context.Context, m *eventsapi.ForwardRequest) (*emptypb.Empty, error) {
+	w := c.w
+	if !c.step() {
+		return nil, ttrpc.ErrClosed
 	}
+	e := w.findEvent(m.GetEnvelope())
+	if w.checkSending(e); !c.travel() {
+		return nil, ttrpc.ErrClosed
+	}
+	if w.strikes(eventFailure) {
+		return nil, status.Error(codes.Internal, "injected failure")
+	}
+	if w.checkArrival(e); w.strikes(lostReply) {
+		c.lost()
+	}
+	if !c.travel() {
+		return nil, ttrpc.ErrClosed
+	}
+	return new(emptypb.Empty), nil
+}
+
+// travel takes the time of a request or a reply, and reports whether the connection has lasted.
+func (c *eventConn) travel() bool {
+	over := false
+	defer c.w.after(c.w.delay(5*time.Millisecond, eventStall), func() { over = true }).stop()
+	c.w.threads.block(func() bool { return over || c.ctx.Err() != nil })
+	return c.step()
+}
+
+// step is a point at which the server may crash. It reports whether the connection is open.
+func (c *eventConn) step() bool {
+	if l := c.w.keeper.link; l != nil && l.server == c.server {
+		l.stepThat(false)
+	}
+	return c.ctx.Err() == nil
 }

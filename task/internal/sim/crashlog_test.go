@@ -36,7 +36,9 @@ func (l *link) SetCrashes(name string, crashes int) {
 }
 
 func (l *link) Watch(name string, run func()) {
-	l.w.crashLog.watched = name
+	if l.w.crashLog.watched = name; l.doomed && !l.closed {
+		l.crash()
+	}
 	run()
 	l.w.crashLog.watched = ""
 }

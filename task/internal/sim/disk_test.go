@@ -2,16 +2,28 @@ package sim
 
 import (
 	"errors"
+	"io/fs"
+	"maps"
+	"path/filepath"
 	"slices"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 	"github.com/sandboxshim/sandboxshim/ledger"
 	"github.com/sandboxshim/sandboxshim/task/internal/disk"
-	"github.com/sandboxshim/sandboxshim/task/internal/taskapi"
+	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
-var errDisowned = errors.New("containerd has given up the task's bundle")
+// The node's settings.
+const (
+	spoolLimit, spoolTotal = 1 << 20, 1 << 30
+	lockFile               = "/lock"
+)
+
+var (
+	errDisowned     = errors.New("containerd has given up the task's bundle")
+	errLedgerOutage = errors.New("the ledger's file system is read-only")
+)
 
 // diskQueue holds operations that are done one at a time, whichever server asked for them.
 type diskQueue struct {
@@ -21,30 +33,33 @@ type diskQueue struct {
 }
 
 type diskCall struct {
-	op     disk.Op
+	disk.Request
 	run    *run
 	server *server
-	report func(disk.Result)
+	report func(disk.Reply)
 	stall  *timer
 	// withWorker says that it has left the server, and so outlasts that.
 	withWorker bool
 }
 
 // Do follows disk.Client and its worker.
-func (l *link) Do(op disk.Op, report func(disk.Result)) {
+func (l *link) Do(request disk.Request, report func(disk.Reply)) {
 	w := l.w
-	if op.Verb == disk.Finish && w.runOf(&op.Task).poisonedExit && !w.runOf(&op.Task).init.exitTold {
+	if request.Op == (disk.Finish{}) && w.runOf(&request.Task).poisonedExit && !w.runOf(&request.Task).init.exitTold {
+		l.poison()
+	}
+	if w.diskOps[disk.NameOf(request.Op)]++; disk.NameOf(request.Op) == w.script.poisonedOp {
 		l.poison()
 	}
 	if !l.step() {
 		return
 	}
-	if op.Verb == disk.Plan {
-		op.Task.RunID = w.current[op.Task.ID].runID // the pod's own is random
+	if _, isPlan := request.Op.(disk.Plan); isPlan {
+		request.Task.RunID = w.current[request.Task.ID].runID // the pod's own is random
 	}
-	c := &diskCall{op: op, run: w.runOf(&op.Task), server: l.server, report: report}
-	w.tracef("server: asks the disk for %s of %s", op.Verb, c.run.runID)
-	name := op.Queue()
+	c := &diskCall{Request: request, run: w.runOf(&request.Task), server: l.server, report: report}
+	w.tracef("server: asks the disk for %s of %s", disk.NameOf(c.Op), c.run.runID)
+	name := request.Queue()
 	q := w.diskQueues[name]
 	if q == nil {
 		q = &diskQueue{name: name, since: w.now}
@@ -55,24 +70,31 @@ func (l *link) Do(op disk.Op, report func(disk.Result)) {
 	if !c.withWorker {
 		patience = max(q.since+patience-w.now, 0)
 	}
-	c.stall = w.after(patience, func() { c.tell(disk.Result{Stalled: true}) })
+	c.stall = w.after(patience, func() { c.tell(disk.Reply{Stalled: true}) })
 	if q.calls = append(q.calls, c); len(q.calls) == 1 {
 		w.beginDisk(q)
 	}
 	l.step()
 }
 
-func (c *diskCall) tell(result disk.Result) {
+func (c *diskCall) tell(result disk.Reply) {
 	if !c.server.dead {
 		if result.Stalled || result.Failure != nil {
-			c.run.excuseDisk(c.op.Verb)
+			c.run.excuseDisk(c.Op)
 		}
 		c.report(result)
 	}
 }
 
+// lose notes that an operation has failed, or has died with its server.
+func (c *diskCall) lose() {
+	_, removes := c.Op.(disk.Remove)
+	c.run.fileRemovalLost = c.run.fileRemovalLost || removes
+}
+
 func (w *world) beginDisk(q *diskQueue) {
-	for len(q.calls) > 0 && q.calls[0].server.dead && (!q.calls[0].withWorker || q.calls[0].op.Builds()) {
+	for len(q.calls) > 0 && q.calls[0].server.dead && (!q.calls[0].withWorker || q.calls[0].Builds()) {
+		q.calls[0].lose()
 		q.calls = q.calls[1:]
 	}
 	if len(q.calls) == 0 {
@@ -81,51 +103,65 @@ func (w *world) beginDisk(q *diskQueue) {
 	}
 	c := q.calls[0]
 	q.since = w.now
-	w.after(w.delay(5*time.Millisecond, diskStall), func() {
-		var result disk.Result
+	w.after(w.delay(5*time.Millisecond, diskStall)+w.script.diskLate, func() {
+		var result any
 		// A write that fails may have reached the disk all the same.
 		fails, err := w.strikes(diskFailure), errInjected
 		if !fails || w.chance(0.3) {
-			err = w.perform(c.run, &c.op, &result)
+			result, err = w.perform(c.run, &c.Task, c.Op)
 		}
 		if fails {
-			result, err = disk.Result{}, errInjected
+			result, err = nil, errInjected
+			c.lose()
 		}
-		w.tracef("disk: %s of %s: %v", c.op.Verb, c.run.runID, err)
-		result.Failure = taskapi.Failure(err)
+		w.tracef("disk: %s of %s: %v", disk.NameOf(c.Op), c.run.runID, err)
 		c.stall.stop()
-		c.tell(result)
+		c.tell(disk.NewReply(result, err))
 		q.calls = q.calls[1:]
 		w.beginDisk(q)
 	})
 }
 
-func (w *world) perform(r *run, op *disk.Op, result *disk.Result) error {
-	t := &op.Task
-	switch op.Verb {
+func (w *world) perform(r *run, t *state.Task, op any) (any, error) {
+	if w.now < w.ledgerFailsUntil && (&disk.Request{Op: op}).WritesLedger() {
+		return nil, errLedgerOutage
+	}
+	switch op := op.(type) {
 	case disk.Plan:
-		t.Runtime.Path, t.Runtime.Native, t.SharesPids = "/runc", r.native, r.sharesPids
+		t.Runtime.Path, t.Runtime.Native, t.SharesPids = w.runtimePath, r.native, r.sharesPids
+		t.SpoolLimit, t.SpoolTotal = spoolLimit, spoolTotal
 		if w.chance(0.1) {
 			t.LedgerWait, r.exitWriteTroubled = 2*time.Millisecond, true
 		}
-		result.Task = t
-	case disk.Inspect, disk.CheckBundle:
-		result.Disowned = r.bundleGone
+		return t, nil
+	case disk.Inspect:
+		return disk.Inspection{Runtime: w.runtimePath, Disowned: r.bundleGone}, nil
+	case disk.ViewDockerd:
+		return w.viewDockerd(t), nil
+	case disk.BundleIsGone:
+		return r.bundleGone, nil
 	case disk.WriteFile:
-		r.files[op.Paths[0]], result.Runtime = true, t.Runtime.Path
-	case disk.Remove:
+		r.files[op.Path] = true
+	case disk.CopyFile:
+		if !r.files[op.From] {
+			return nil, fs.ErrNotExist
+		}
+		r.files[op.To] = true
+	case disk.MakeFIFOs:
 		for _, path := range op.Paths {
-			delete(r.files, path)
+			r.files[path] = true
 		}
-	case disk.Mount:
+	case disk.Remove:
+		r.removeFiles(op.Paths)
+	case disk.Prepare:
 		if r.bundleGone {
-			return errDisowned
-		} else if op.Replay {
-			r.mounts = 0
+			return nil, errDisowned
 		}
-		if r.mounts++; r.mounts > 1 {
+		// It first unmounts what an earlier try has left.
+		if r.mounts = min(len(op.Rootfs), 1); r.init.lives() {
 			w.failf("the root of %s is mounted twice", r.runID)
 		}
+		return disk.Inspection{Runtime: t.Runtime.Path}, nil
 	case disk.Unmount:
 		if r.mounts = 0; r.init.createTold && r.init.lives() && !r.init.doomed {
 			w.failf("the root of %s is unmounted while it runs", r.runID)
@@ -135,18 +171,25 @@ func (w *world) perform(r *run, op *disk.Op, result *disk.Result) error {
 		record.Source = ""
 		r.advance(record)
 	case disk.Finish:
-		return w.finish(r, t.Record(), result)
+		return w.finish(r, t.Record())
 	case disk.Release:
 		if t.Init.Pid == 0 {
 			r.record = nil
 		} else if !t.Recorded {
-			if err := w.finish(r, t.Record(), result); err != nil {
-				return err
+			if _, err := w.finish(r, t.Record()); err != nil {
+				return nil, err
 			}
 		}
 		r.held = false
 	}
-	return nil
+	return nil, nil
+}
+
+// removeFiles also removes what is below the paths.
+func (r *run) removeFiles(paths []string) {
+	maps.DeleteFunc(r.files, func(file string, _ bool) bool {
+		return slices.Contains(paths, file) || slices.Contains(paths, filepath.Dir(file))
+	})
 }
 
 // advance follows the ledger: a missing record is made, and the first ending wins.
@@ -161,16 +204,15 @@ func (r *run) advance(record ledger.Record) {
 
 func (r *run) recorded() bool { return r.record != nil && r.record.Source != "" }
 
-func (w *world) finish(r *run, record ledger.Record, result *disk.Result) error {
+func (w *world) finish(r *run, record ledger.Record) (*ledger.Record, error) {
 	if record.Source == "" || record.ExitCode == nil {
 		w.failf("the ledger is given an exit of %s that nobody observed", r.runID)
-		return errors.New("the exit has no source")
+		return nil, errors.New("the exit has no source")
 	}
 	w.checkTruth(r.init, "the ledger", *record.ExitCode, record.ExitedAt)
 	if r.init.startTold == record.StartedAt.IsZero() || record.StartedAt.After(record.ExitedAt) {
 		w.failf("the ledger is told that %s started at %v and exited at %v", r.runID, record.StartedAt, record.ExitedAt)
 	}
 	r.advance(record)
-	result.Record = r.record
-	return nil
+	return r.record, nil
 }

@@ -14,6 +14,7 @@ const (
 	poisonedExit
 	slowLink
 	slowReader
+	outputBacklog
 	runtimeStall
 	runtimeHang
 	runtimeFailure
@@ -21,8 +22,11 @@ const (
 	frozenCgroup
 	diskStall
 	diskFailure
+	ledgerOutage
 	shortDeadline
 	lostReply
+	eventStall
+	eventFailure
 	containerdRestart
 	faultKinds
 )
@@ -38,6 +42,7 @@ var faults = [faultKinds]struct {
 	poisonedExit:      {"poisoned exit", 0.3},
 	slowLink:          {"slow link", 0.02},
 	slowReader:        {"slow reader", 0.4},
+	outputBacklog:     {"output backlog", 1},
 	runtimeStall:      {"runtime stall", 0.2},
 	runtimeHang:       {"runtime hang", 0.1},
 	runtimeFailure:    {"runtime failure", 0.15},
@@ -45,8 +50,11 @@ var faults = [faultKinds]struct {
 	frozenCgroup:      {"frozen cgroup", 0.3},
 	diskStall:         {"disk stall", 0.1},
 	diskFailure:       {"disk failure", 0.1},
+	ledgerOutage:      {"ledger outage", 0.3},
 	shortDeadline:     {"short deadline", 0.3},
 	lostReply:         {"lost reply", 0.1},
+	eventStall:        {"event stall", 0.05},
+	eventFailure:      {"event failure", 0.2},
 	containerdRestart: {"containerd restart", 0.08},
 }
 

@@ -1,26 +1,39 @@
 package sim
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/containerd/containerd/api/types"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 )
+
+// writesSpecs is the first version of the protocol whose keepers write an exec's spec.
+const writesSpecs = 5
+
+// removesTemporaryFiles is the first version of the protocol whose keepers clean up after a launch.
+const removesTemporaryFiles = 4
 
 // keeper follows shim/keeper, as package wire describes it.
 type keeper struct {
 	w         *world
+	protocol  uint32
 	link      *link // nil between servers
 	records   map[string][]byte
 	answers   map[question]wire.Answer
 	calls     []*call // those not answered, oldest first
 	lastCall  uint64
 	processes map[string]*child
+
+	spooled       int64
+	socketRemoved bool
 }
 
 type question struct{ method, payload string }
@@ -28,7 +41,8 @@ type question struct{ method, payload string }
 // child is a process that the keeper has adopted.
 type child struct {
 	*process
-	settled bool
+	inputClosed   bool
+	width, height uint32
 }
 
 // call is a client's request.
@@ -41,6 +55,7 @@ type call struct {
 	steps            []*step
 	poisoned         bool
 	signal           unix.Signal // of a Kill
+	all              bool        // of a Kill
 	// mustFind says that the process existed, and that nobody had asked for its deletion.
 	mustFind bool
 	// incidental says that the task's own client goes on to delete it without waiting for this call.
@@ -49,9 +64,19 @@ type call struct {
 	answered bool // a server has sent the answer
 	heard    bool // the client has it
 	code     codes.Code
+	message  string // of a refusal
+	reply    []byte
 }
 
+// job is the server's name for the call's work.
+func (c *call) job() string { return fmt.Sprintf("request %d (%s)", c.ID, c.Method) }
+
 func (c *call) String() string { return fmt.Sprintf("%s %v (call %d)", c.Method, c.subject, c.ID) }
+
+// tookEffect reports whether the call's first step has succeeded.
+func (c *call) tookEffect() bool {
+	return len(c.steps) > 0 && c.steps[0].result != nil && c.steps[0].result.Fault == wire.FaultNone && c.steps[0].result.WaitStatus == 0
+}
 
 // step is an order that happens once for its call.
 type step struct {
@@ -62,7 +87,7 @@ type step struct {
 }
 
 func newKeeper(w *world) keeper {
-	return keeper{w: w, records: map[string][]byte{}, answers: map[question]wire.Answer{}, processes: map[string]*child{}}
+	return keeper{w: w, protocol: wire.Version, records: map[string][]byte{}, answers: map[question]wire.Answer{}, processes: map[string]*child{}}
 }
 
 func (k *keeper) call(id uint64) *call {
@@ -99,7 +124,7 @@ func (k *keeper) disconnect() {
 		}
 	}
 	k.link = nil
-	k.w.after(k.w.between(time.Millisecond, time.Second), k.connect)
+	k.w.after(cmp.Or(k.w.script.serverAway, k.w.between(time.Millisecond, time.Second)), k.connect)
 }
 
 func (k *keeper) report(m wire.Message) {
@@ -118,6 +143,11 @@ func (k *keeper) observe(p *process) {
 			k.reportExit(adopted)
 		}
 	}
+}
+
+// knowsOfExit is for an exit that a server has told of. One that was withheld may be in a commit that is on its way.
+func (k *keeper) knowsOfExit(p *process) bool {
+	return p.dead && k.processes[p.name] != nil && (p.backlog == 0 || k.link == nil || k.link.down.last < k.w.now)
 }
 
 // receive takes a client's request.
@@ -160,6 +190,7 @@ func (k *keeper) dropClient() {
 
 func (k *keeper) finish(c *call) {
 	k.w.checkSteps(c)
+	k.w.checkInput(c)
 	k.calls = slices.DeleteFunc(k.calls, func(other *call) bool { return other == c })
 	c.subject.run.pending--
 	// A client without a deadline would wait for ever, which only a closed connection can end.
@@ -212,27 +243,41 @@ func (k *keeper) obey(l *link, frame wire.Frame) {
 			return
 		}
 	case *wire.CountUnread:
-		if p := k.processes[m.Process]; p != nil && p.code%8 == 3 && !p.caughtUp {
-			p.backlogged = true
+		if p := k.processes[m.Process]; p != nil && w.unread(p.process) > 0 {
 			reply(wire.Result{Unread: 1 << 20})
 			return
 		}
 	case *wire.AwaitOutput:
 		if p := k.processes[m.Process]; p != nil {
-			w.after(w.between(time.Millisecond, 10*time.Second), func() {
-				p.caughtUp = true
-				reply(wire.Result{})
-			})
+			w.after(w.unread(p.process), func() { reply(wire.Result{}) })
 			return
 		}
+	case *wire.CloseStdin:
+		if p := k.processes[m.Process]; p != nil {
+			w.checkCloseStdin(p.process)
+			p.inputClosed = true
+		}
+	case *wire.Resize:
+		if w.script.resizeFails {
+			reply(wire.Result{Fault: wire.FaultOther, Message: errInjected.Error()})
+			return
+		} else if p := k.processes[m.Process]; p != nil {
+			p.width, p.height = m.Width, m.Height
+		}
+	case *wire.Measure:
+		reply(wire.Result{Spooled: k.spooled})
+		return
+	case *wire.Relisten:
+		k.socketRemoved = false
 	case *wire.Seal:
 		if p := k.processes[m.Process]; p != nil {
-			w.checkSeal(p.process)
+			w.checkSeal(p.process, m.CutAfter > 0)
 		}
 	case *wire.Interrupt:
 		if c := k.call(m.Call); c != nil {
 			for _, s := range c.steps {
 				if s.result == nil {
+					w.checkInterrupt(c, s)
 					s.command.kill()
 				}
 			}
@@ -249,6 +294,8 @@ func (k *keeper) commit(m *wire.Commit) {
 	for _, r := range m.Records {
 		if k.records[r.Key] = r.Value; len(r.Value) == 0 {
 			delete(k.records, r.Key)
+		} else if strings.HasPrefix(r.Key, "event/") {
+			k.w.findEvent(decode[types.Envelope](k.w, r.Value)).applied = true
 		}
 	}
 	for _, a := range m.Answers {
@@ -297,10 +344,20 @@ func (k *keeper) launch(m *wire.Launch, done func(wire.Result)) *command {
 		return nil
 	}
 	p := c.subject
-	p.name = m.Process
+	if m.SpecFile != "" {
+		if k.protocol < writesSpecs {
+			k.w.failf("a keeper of version %d is to write a spec", k.protocol)
+		} else if m.Run.Path != k.w.runtimePath {
+			done(wire.Result{Fault: wire.FaultMissing, Message: "no such file or directory"})
+			return nil
+		}
+		p.run.files[m.SpecFile] = true
+	}
+	k.w.checkSpool(p, m.Stdio)
+	p.name, p.keeperStdout = m.Process, m.Stdio.Stdout
 	return k.w.startCommand(&m.Run, func(result wire.Result) {
-		for _, path := range m.Temporary {
-			delete(p.run.files, path)
+		if k.protocol >= removesTemporaryFiles {
+			p.run.removeFiles(m.Temporary)
 		}
 		switch {
 		case result.WaitStatus == 0 && k.call(c.ID) != nil:

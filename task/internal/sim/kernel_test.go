@@ -19,7 +19,11 @@ import (
 type run struct {
 	id, runID          string
 	native, sharesPids bool
+	sharesCgroup       bool
+	largeExecSpecs     bool
+	checkpoint         string // what it is restored from
 	poisonedExit       bool
+	recovered          bool // it ended under another keeper
 	init               *process
 	execs              []*process
 
@@ -29,9 +33,9 @@ type run struct {
 	notifyOOM func()
 
 	mounts       int
-	files        map[string]bool
+	files        map[string]bool // in the bundle
 	bundleGone   bool
-	notifyBundle func()
+	notifyBundle func(gone bool)
 	record       *ledger.Record
 	held         bool
 
@@ -51,9 +55,10 @@ type process struct {
 	run      *run
 	execID   string
 	terminal bool
-	output   bool
+	stdout   string
 	code     uint32        // what it exits with if left alone
 	lifetime time.Duration // after which it does; zero for never
+	backlog  time.Duration // how long its reader needs after the exit
 
 	pid          uint32 // zero until it is made
 	started      bool
@@ -76,6 +81,14 @@ func (p *process) exitCode() uint32 {
 		return 128 + uint32(p.status.Signal())
 	}
 	return uint32(p.status.ExitStatus())
+}
+
+// unread returns how long the reader of a process that has exited still needs.
+func (w *world) unread(p *process) time.Duration {
+	if !p.started || !p.dead {
+		return 0
+	}
+	return max(p.diedAt.Add(p.backlog).Sub(w.Now()), 0)
 }
 
 func (r *run) processes() []*process { return append(slices.Clone(r.execs), r.init) }
@@ -191,7 +204,7 @@ func (k kernel) slowStep() bool {
 func (k kernel) Identify(t *state.Task) {
 	k.slowStep()
 	r := k.w.runOf(t)
-	t.OwnCgroup, t.OOM = r.init.lives(), state.OOM{Before: r.oomKills, Reported: r.oomKills}
+	t.OwnCgroup, t.OOM = r.init.lives() && !r.sharesCgroup, state.OOM{Before: r.oomKills, Reported: r.oomKills}
 }
 
 func (k kernel) Pids(t *state.Task) (pids []uint32, _ error) {
@@ -221,6 +234,9 @@ func (k kernel) WatchMemory(t *state.Task, notify func()) (stop func(), err erro
 func (k kernel) OOMKills(t *state.Task) (kills uint64, initLives bool) {
 	k.slowStep()
 	r := k.w.runOf(t)
+	if !t.OwnCgroup {
+		k.w.failf("the OOM kills of %s are read from a cgroup that is not its own", r.runID)
+	}
 	return r.oomKills, r.oomKills > t.OOM.Before && !r.init.doomed
 }
 
@@ -252,6 +268,14 @@ func (k kernel) Thaw(t *state.Task) {
 }
 
 func (k kernel) KillHalfMade(t *state.Task, known []uint32) {
+	// The pid of an exec that is gone may be the half-made init's by now. The list was made a moment ago.
+	for _, r := range k.w.runs {
+		for _, p := range r.execs {
+			if p.pid != 0 && p.deletedAt != 0 && k.w.now > p.deletedAt+time.Millisecond && slices.Contains(known, p.pid) {
+				k.w.failf("the pid of %v is spared after its deletion", p)
+			}
+		}
+	}
 	if r := k.w.runOf(t); k.slowStep() && !slices.Contains(known, r.init.pid) {
 		k.w.signal(r.init, unix.SIGKILL)
 		k.w.thaw(r)

@@ -5,11 +5,12 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 )
 
 // The runtime's complaints are in runc's words, since the pod reads them.
@@ -35,9 +36,15 @@ type command struct {
 }
 
 // verbAndArgs drops the runtime's global flags.
-func verbAndArgs(m *wire.Run) []string { return m.Args[slices.Index(m.Args, m.Step):] }
+func verbAndArgs(m *wire.Run) []string {
+	return m.Args[slices.Index(m.Args, strings.TrimSuffix(m.Step, "-moved")):]
+}
 
 func (w *world) startCommand(m *wire.Run, done func(wire.Result)) *command {
+	if m.Path != w.runtimePath {
+		done(wire.Result{Fault: wire.FaultOther, Message: "no such file or directory"})
+		return nil
+	}
 	c := &command{w: w, args: verbAndArgs(m), run: w.current[m.Dir[len(bundles):]], call: w.keeper.call(m.Call), unasked: m.Call == 0, done: done}
 	c.result.UnixNano = w.Now().UnixNano()
 	if w.containers[c.run.id] == c.run && w.strikes(lostState) {
@@ -54,7 +61,8 @@ func (w *world) startCommand(m *wire.Run, done func(wire.Result)) *command {
 	// its timeout it could reach the next container of its ID, which the model leaves out.
 	orderedBy := w.keeper.link
 	orphaned := func() bool { return c.unasked && orderedBy.closed }
-	c.phase(func() {
+	late, hooksLate := w.script.stall(c.args[0])
+	c.phase(late, func() {
 		// The pod leaves start and delete to finish, on the premise that what takes long is their hooks.
 		if verb := c.args[0]; verb != "start" && verb != "delete" && !orphaned() {
 			c.findContainer()
@@ -64,7 +72,7 @@ func (w *world) startCommand(m *wire.Run, done func(wire.Result)) *command {
 		if err != nil {
 			c.end(err)
 		} else {
-			c.phase(func() { c.end(nil) })
+			c.phase(hooksLate, func() { c.end(nil) })
 		}
 	})
 	return c
@@ -77,9 +85,9 @@ func (c *command) findContainer() {
 	}
 }
 
-func (c *command) phase(then func()) {
+func (c *command) phase(late time.Duration, then func()) {
 	const usual = 10 * time.Millisecond
-	delay := c.w.delay(usual, runtimeStall)
+	delay := c.w.delay(usual, runtimeStall) + late
 	switch {
 	case c.mayHang && c.w.strikes(runtimeHang):
 		then = func() {}
@@ -131,11 +139,20 @@ func (c *command) takeEffect() error {
 		w.containers[r.id] = r
 		w.spawn(r.init)
 		return nil
+	case verb == "restore" && slices.Contains(c.args, r.checkpoint):
+		w.containers[r.id] = r
+		w.spawn(r.init)
+		w.startProgram(r.init)
+		return nil
 	case w.containers[r.id] != r:
 		return errNoContainer
 	}
 	switch verb {
 	case "start":
+		if w.script.startFails {
+			r.excuseRuntime(verb)
+			return errInjected
+		}
 		if status != "created" {
 			return fmt.Errorf("cannot start a container in the %s state", status)
 		}
@@ -159,6 +176,10 @@ func (c *command) takeEffect() error {
 			return errors.New("container not paused")
 		}
 		w.thaw(r)
+	case "checkpoint":
+		if r.files[c.args[slices.Index(c.args, "--work-path")+1]+"/dump.log"] = true; w.script.criuFails {
+			return errInjected
+		}
 	case "state":
 		c.result.Output = fmt.Appendf(nil, "%s{\n  \"status\": %q\n}", []string{"", "level=warning msg={}\n"}[w.rand.IntN(2)], status)
 	case "ps":
@@ -167,6 +188,10 @@ func (c *command) takeEffect() error {
 		signal, _ := strconv.Atoi(c.args[len(c.args)-1])
 		return c.signal(unix.Signal(signal), c.args[1] == "--all")
 	case "delete":
+		if w.script.deleteFails {
+			r.excuseRuntime(verb)
+			return errInjected
+		}
 		if (status == "running" || status == "paused") && c.args[1] != "--force" {
 			return fmt.Errorf("cannot delete container %s that is not stopped: %s", r.id, status)
 		}

@@ -1,19 +1,26 @@
 package sim
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"path"
 	"strings"
 	"time"
 
+	eventsapi "github.com/containerd/containerd/api/services/ttrpc/events/v1"
+	"github.com/containerd/log"
 	"github.com/sirupsen/logrus"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
-	"github.com/sandboxshim/sandboxshim/internal/proc"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
-	"github.com/sandboxshim/sandboxshim/task/internal/disk"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/refusal"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
+	"github.com/sandboxshim/sandboxshim/task/internal/outbox"
 	"github.com/sandboxshim/sandboxshim/task/internal/pod"
+	"github.com/sandboxshim/sandboxshim/task/internal/replay"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
@@ -22,7 +29,43 @@ const injectedPanic = "injected panic"
 // server is one process. Its outbox and its disk worker outlast a pod that panics.
 type server struct {
 	dead   bool
-	outbox map[string]*eventQueue
+	outbox *outbox.Outbox
+	// end stops the outbox and closes its connections.
+	end context.CancelFunc
+}
+
+var silent = logrus.NewEntry(&logrus.Logger{Out: io.Discard, Level: logrus.PanicLevel})
+
+func (w *world) startServer() *server {
+	ctx, end := context.WithCancel(log.WithLogger(context.Background(), silent))
+	s := &server{end: end}
+	s.outbox = outbox.NewWithPorts(ctx, "containerd", outbox.Ports{
+		Clock: &w.threads, Receive: w.threads.receive, Restored: w.dockerdHasRestored, ViewDockerd: w.viewDockerd,
+		AskDockerd: func(context.Context, *state.Task, string) bool { return false }, // The model of dockerd has no API.
+		Dial: func(ctx context.Context, _ string, lost func()) (eventsapi.TTRPCEventsService, proc.Identity, error) {
+			return w.dialContainerd(ctx, s, lost)
+		},
+	})
+	return s
+}
+
+// podEvents is the outbox as one pod has it, with a step before each order.
+type podEvents struct {
+	*outbox.Outbox
+	link *link
+}
+
+func (p podEvents) Add(e outbox.Event) {
+	if p.link.step(); !p.link.closed {
+		p.Outbox.Add(e)
+	}
+}
+
+func (p podEvents) Expedite(namespace, id string) {
+	if w := p.link.w; p.link.step() {
+		w.containerd.events[id].awaitedUntil = w.now + timeouts.EventFlush
+		p.Outbox.Expedite(namespace, id)
+	}
 }
 
 // link is one connection between the keeper and a server, and the ports of its pod.
@@ -34,8 +77,14 @@ type link struct {
 	server   *server
 	pod      *pod.Pod
 	up, down lane
+	began    time.Duration
 	welcomed bool
 	closed   bool
+	// doomed says that the server crashes as soon as a job is watched, or else a moment after its start.
+	doomed bool
+
+	// These count what the pod has told the server of, and not yet taken back.
+	tracked, unwritten int
 
 	goroutines, mostGoroutines int
 	// byChance says that the panic which is under way is no fault of its job.
@@ -45,20 +94,39 @@ type link struct {
 // accept starts a server if there is none, and connects the keeper to it.
 func (w *world) accept() *link {
 	if w.server == nil || w.server.dead {
-		w.server = &server{outbox: map[string]*eventQueue{}}
+		w.server = w.startServer()
 	}
 	w.tracef("keeper: connects")
-	l := &link{w: w, server: w.server}
+	l := &link{w: w, server: w.server, began: w.now, doomed: w.script.doomedStarts > 0}
+	if l.doomed {
+		w.script.doomedStarts--
+		l.AfterFunc(10*time.Millisecond, l.crash)
+	}
 	l.pod = pod.New(pod.Ports{
-		Keeper: l, Disk: l, Events: l, Crashes: l, Kernel: kernel{l}, Clock: l,
-		Log:   logrus.NewEntry(&logrus.Logger{Out: io.Discard, Formatter: l, Level: logrus.ErrorLevel}),
-		Track: func(*state.Task, disk.Env) func() { return func() {} },
-		WatchBundle: func(dir bundle.Dir, notify func()) (func(), error) {
+		Ports: replay.Ports{
+			Keeper: l, Disk: l, Crashes: l, Clock: l,
+			Log: logrus.NewEntry(&logrus.Logger{Out: io.Discard, Formatter: l, Level: logrus.ErrorLevel}),
+		},
+		Events: podEvents{l.server.outbox, l}, Kernel: kernel{l}, LockFile: lockFile,
+		Track: counter(&l.tracked), HoldUnwritten: counter(&l.unwritten),
+		APIIsClosed:      func() bool { return w.script.apiClosed },
+		AwaitRemovalTurn: func() func() { return func() {} },
+		LabelUnrecorded:  func(*state.Task) error { return nil },
+		CountRefusal:     func(refusal.Cause) {},
+		WatchBundle: func(dir bundle.Dir, notify func(gone bool)) (func(), error) {
 			w.current[path.Base(string(dir))].notifyBundle = notify
 			return func() {}, nil
 		},
-	}, proc.Identity{Pid: 1}, &wire.Hello{Protocol: wire.Version, Namespace: "sim", Socket: "/keeper"})
+	}, proc.Identity{Pid: 1}, &wire.Hello{Protocol: w.keeper.protocol, Namespace: "sim", Socket: "/keeper"})
 	return l
+}
+
+// counter returns a port that counts a task until the pod takes it back.
+func counter(n *int) func(*state.Task) func() {
+	return func(*state.Task) func() {
+		*n++
+		return func() { *n-- }
+	}
 }
 
 // Format reads the server's log, which is where its own panics show.
@@ -80,11 +148,11 @@ func (l *link) Format(entry *logrus.Entry) ([]byte, error) {
 func (l *link) step() bool { return l.stepThat(true) }
 
 func (l *link) stepThat(mayPanic bool) bool {
-	switch log := &l.w.crashLog; {
+	switch crashLog := &l.w.crashLog; {
 	case l.closed:
-	case log.crashes[log.watched] >= condemnedAfter: // as many crashes again would leave the job undone, as documented
-	case l.w.strikes(serverCrash):
-		log.byChance[log.watched]++
+	case crashLog.crashes[crashLog.watched] >= condemnedAfter: // as many crashes again would leave the job undone, as documented
+	case l.w.script.crashesNow() || l.w.strikes(serverCrash):
+		crashLog.byChance[crashLog.watched]++
 		l.crash()
 	case mayPanic && l.w.strikes(serverPanic):
 		l.byChance = true
@@ -99,7 +167,7 @@ func (l *link) poison() {
 		return
 	}
 	l.w.tracef("server: meets poison")
-	if l.w.chance(0.2) {
+	if scripted := l.w.script.poisonedMethod+l.w.script.poisonedOp != ""; l.w.script.poisonPanics || !scripted && l.w.chance(0.2) {
 		panic(injectedPanic)
 	}
 	l.crash()
@@ -109,6 +177,7 @@ func (l *link) crash() {
 	l.w.tracef("server: dies, with %q watched", l.w.crashLog.watched)
 	l.w.crashLog.blameWatched()
 	l.server.dead = true
+	l.server.end()
 	l.Close()
 }
 
@@ -123,10 +192,10 @@ func (l *link) Close() {
 }
 
 func (l *link) Send(frame wire.Frame) {
-	if c := l.w.keeper.call(callOfStep(frame.Message)); c != nil && c.poisoned {
-		if l.w.chance(0.5) {
+	if c := l.w.keeper.call(callOfStep(frame.Message)); c != nil {
+		if l.w.checkBackOff(l, c); c.poisoned && l.w.chance(0.5) {
 			l.poison()
-		} else {
+		} else if c.poisoned {
 			defer l.poison()
 		}
 	}
@@ -139,7 +208,7 @@ func (l *link) Send(frame wire.Frame) {
 	if m, ok := frame.Message.(*wire.Commit); ok {
 		l.w.checkCommit(l, m)
 	}
-	l.down.carry(&l.w.clock, l.latency(), func() { l.w.keeper.obey(l, frame) })
+	l.down.carry(&l.w.clock, l.latency()+l.w.script.holdUp(frame), func() { l.w.keeper.obey(l, frame) })
 	l.step()
 }
 
@@ -160,13 +229,15 @@ func (l *link) latency() time.Duration {
 	delay := min(l.w.delay(usual, slowLink), 3*time.Second)
 	if delay > usual {
 		for _, r := range l.w.current {
-			r.stateUnknown = true
+			r.stateUnknown, r.slowLink = true, true
 		}
 	}
 	return delay
 }
 
 func (l *link) Now() time.Time { return l.w.Now() }
+
+func (l *link) Uptime() uptime.Instant { return l.w.Uptime() }
 
 func (l *link) AfterFunc(d time.Duration, f func()) func() bool {
 	return l.w.after(d, func() {

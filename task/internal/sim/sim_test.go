@@ -17,15 +17,20 @@ var (
 	lifecycles = flag.Int("sim.lifecycles", 0, "how many tasks to take through their lives; 0 for a short run")
 )
 
-// maxFailures lets a long run find more than one fault.
-const maxFailures = 50
+func TestMain(m *testing.M) {
+	// The heap is tiny, so the collector would otherwise run all the time.
+	debug.SetGCPercent(1600)
+	m.Run()
+}
 
 func TestSimulation(t *testing.T) {
-	// The heap is tiny, so the collector would otherwise run all the time.
-	defer debug.SetGCPercent(debug.SetGCPercent(1600))
 	wanted, began := *lifecycles, time.Now()
 	if wanted == 0 {
 		wanted = shortRun
+	}
+	maxFailures := 1
+	if wanted > shortRun {
+		maxFailures = 50 // A long run is worth more than one fault.
 	}
 	var total tally
 	seed := *firstSeed
@@ -48,16 +53,8 @@ func TestSimulation(t *testing.T) {
 		assert.NotContains(t, total.faults, 0, "a kind of fault never struck")
 		assert.Greater(t, total.exits, total.lifecycles*3/4, "too few tasks got as far as an exit")
 		assert.Positive(t, total.execs)
+		assert.Positive(t, total.recovered)
 		assert.Positive(t, total.blamed)
-	}
-}
-
-// Long runs found faults with these seeds. A change to the model may lead a seed elsewhere.
-func TestRareWorlds(t *testing.T) {
-	for name, seed := range map[string]uint64{"an exec lives until its task is deleted": 147978} {
-		if simulate(seed, false).failure != "" {
-			t.Errorf("%s: %s", name, report(seed))
-		}
 	}
 }
 

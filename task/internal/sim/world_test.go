@@ -17,16 +17,23 @@ type world struct {
 	rand       *rand.Rand
 	rates      [faultKinds]float64
 	faultsLeft int
+	script     script
 
 	keeper     keeper
 	server     *server
 	crashLog   crashLog
 	containerd containerd
+	events     map[eventKey]*event
+	threads    threads // those of the outboxes
 	clients    *loop.Loop
 	busy       int                   // client activities that have not ended
 	containers map[string]*run       // the runtime's state, by ID
 	diskQueues map[string]*diskQueue // by disk.Op.Queue
-	lastPid    uint32
+	// ledgerFailsUntil is the end of a time in which nothing can be written to the ledger.
+	ledgerFailsUntil time.Duration
+	diskOps          map[string]int // how often servers have asked for each
+	runtimePath      string         // where the runtime is installed
+	lastPid          uint32
 
 	runs    []*run
 	current map[string]*run // by task ID
@@ -39,12 +46,13 @@ type world struct {
 
 // tally counts what has happened, to show that the simulation is not idle.
 type tally struct {
-	lifecycles, exits, execs, requests, blamed int
-	faults                                     [faultKinds]int
+	lifecycles, recovered, exits, execs, requests, blamed int
+	faults                                                [faultKinds]int
 }
 
 func (t *tally) add(other tally) {
 	t.lifecycles += other.lifecycles
+	t.recovered += other.recovered
 	t.exits += other.exits
 	t.execs += other.execs
 	t.requests += other.requests
@@ -57,6 +65,10 @@ func (t *tally) add(other tally) {
 // simulate runs the world of a seed.
 func simulate(seed uint64, tracing bool) *world {
 	w := newWorld(seed, tracing)
+	if w.chance(0.1) {
+		w.keeper.protocol = removesTemporaryFiles - 1
+	}
+	w.containerd.unidentified = w.chance(0.1)
 	w.drawFaults()
 	w.play(w.startClients)
 	return w
@@ -64,10 +76,11 @@ func simulate(seed uint64, tracing bool) *world {
 
 func newWorld(seed uint64, tracing bool) *world {
 	w := &world{
-		rand: rand.New(rand.NewPCG(seed, 0)), tracing: tracing, lastPid: 100,
-		containers: map[string]*run{}, diskQueues: map[string]*diskQueue{}, current: map[string]*run{},
+		rand: rand.New(rand.NewPCG(seed, 0)), tracing: tracing, lastPid: 100, runtimePath: "/runc", diskOps: map[string]int{},
+		containers: map[string]*run{}, diskQueues: map[string]*diskQueue{}, current: map[string]*run{}, events: map[eventKey]*event{},
 	}
-	w.keeper, w.crashLog, w.containerd = newKeeper(w), newCrashLog(), containerd{events: map[string]*eventLog{}}
+	w.keeper, w.crashLog, w.containerd = newKeeper(w), newCrashLog(), newContainerd()
+	w.threads.world = w
 	w.clients = loop.New(&w.clock, func(_ string, value any, stack []byte) { w.failf("a client panicked: %v\n%s", value, stack) })
 	return w
 }
@@ -78,7 +91,7 @@ func (w *world) play(startClients func()) {
 	w.clients.Do(startClients)
 
 	for ticks := 0; w.failure == "" && w.tick(); ticks++ {
-		if ticks == maxTicks {
+		if w.threads.poll(); ticks == maxTicks {
 			w.failf("the world does not come to rest, with these calls unanswered: %v", w.keeper.calls)
 		}
 	}
@@ -86,7 +99,7 @@ func (w *world) play(startClients func()) {
 
 	w.clients.Stop(func() {})
 	if l := w.keeper.link; l != nil {
-		l.pod.Stop()
+		w.checkPodIsEmpty(l)
 	}
 }
 

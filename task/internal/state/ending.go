@@ -6,13 +6,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/ledger"
 	"github.com/sandboxshim/sandboxshim/runtime"
 )
 
 // Unknown returns the ending of a process that never ran, or that nobody saw end.
 func Unknown(now time.Time) *Ending { return &Ending{At: now.UTC()} }
+
+// HadOOMKill reports whether the kernel killed any of the container's processes for memory.
+func (e *Ending) HadOOMKill() bool { return e.OOMKilled || e.OOMKills > 0 }
 
 // SetStatus fills in the code and signal from a wait status.
 func (e *Ending) SetStatus(status unix.WaitStatus) {

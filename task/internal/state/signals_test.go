@@ -30,9 +30,39 @@ func TestSignalsExplainTheEnd(t *testing.T) {
 		for _, signal := range c.sent {
 			signals.Add(signal)
 		}
-		stop, _ := signals.explain(c.died)
+		stop, _ := signals.explain(c.died, 0)
 		assert.Equal(t, c.want, stop, name)
 	}
-	stop, _ := Signals{}.explain(unix.SIGTERM)
+	stop, _ := Signals{}.explain(unix.SIGTERM, 143)
 	assert.Empty(t, stop, "an earlier version may have sent the signal")
+}
+
+func TestOnlyAStopSignalIsARequest(t *testing.T) {
+	type sent = []unix.Signal
+	const term, quit, kill, winch = unix.SIGTERM, unix.SIGQUIT, unix.SIGKILL, unix.SIGWINCH
+	for name, c := range map[string]struct {
+		stop unix.Signal
+		sent sent
+		died unix.Signal
+		code uint32
+		want ledger.Stop
+	}{
+		"its own stop signal is ignored":   {winch, sent{winch, kill}, kill, 137, ledger.StopEscalated},
+		"its own stop signal is obeyed":    {winch, sent{winch}, 0, 0, ledger.StopRequested},
+		"a kill after a resize":            {term, sent{winch, kill}, kill, 137, ledger.StopKilled},
+		"its stop signal is SIGKILL":       {kill, sent{kill}, kill, 137, ledger.StopKilled},
+		"an error after a thread dump":     {term, sent{quit}, 0, 1, ledger.StopNone},
+		"a success after a thread dump":    {term, sent{quit}, 0, 0, ledger.StopNone},
+		"a kill after a thread dump":       {term, sent{quit, kill}, kill, 137, ledger.StopKilled},
+		"SIGQUIT is its stop signal":       {quit, sent{quit}, 0, 0, ledger.StopRequested},
+		"an error after Ctrl-C":            {term, sent{unix.SIGINT}, 0, 1, ledger.StopNone},
+		"a wrapper's child died of Ctrl-C": {term, sent{unix.SIGINT}, 0, 130, ledger.StopRequested},
+	} {
+		signals := Signals{Complete: true, Stop: c.stop}
+		for _, signal := range c.sent {
+			signals.Add(signal)
+		}
+		stop, _ := signals.explain(c.died, c.code)
+		assert.Equal(t, c.want, stop, name)
+	}
 }

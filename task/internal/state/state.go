@@ -1,27 +1,20 @@
 // Package state is what a server must know of a task to take it over: the stored
 // form, and the state machine. It does no I/O.
-//
-// The form is JSON with a format number. Within a format, fields are only added,
-// and their zero values mean what their absence meant.
 package state
 
 import (
-	"encoding/json"
-	"fmt"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/bundle"
-	"github.com/sandboxshim/sandboxshim/internal/proc"
+	"github.com/sandboxshim/sandboxshim/internal/node/bundle"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/refusal"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
 	"github.com/sandboxshim/sandboxshim/ledger"
 	"github.com/sandboxshim/sandboxshim/runtime"
 )
-
-// Format is the newest format that this build reads, and the one it writes.
-const Format = 1
 
 // unknownCode is containerd's number for an exit status that nobody knows.
 const unknownCode = 255
@@ -35,11 +28,24 @@ type Task struct {
 	Bundle    bundle.Dir `json:"bundle"`
 	BootID    string     `json:"boot_id"`
 	CreatedAt time.Time  `json:"created_at"`
-	// SpecTime is when config.json was written. It tells this run's bundle from a later one at the same path.
+	// CreatedUptime is the same moment by a clock that is never set.
+	CreatedUptime uptime.Instant `json:"created_uptime,omitempty"`
+	// ContainerCreatedAt tells the task's container from others that have had its ID. It is zero if containerd did not say.
+	ContainerCreatedAt time.Time `json:"container_created_at,omitzero"`
+	// BundleID and WorkDirID tell this run's directories from later ones at the same paths.
+	BundleID  bundle.DirID `json:"bundle_id,omitempty"`
+	WorkDirID bundle.DirID `json:"work_dir_id,omitempty"`
+	// ContainerdRoot is empty if the bundle did not reveal it.
+	ContainerdRoot string `json:"containerd_root,omitempty"`
+	// SpecTime is when config.json was written. Tasks that earlier releases stored have it in place of BundleID.
 	SpecTime time.Time `json:"spec_time,omitzero"`
 
 	Identity ledger.Identity `json:"identity,omitzero"`
 	Signals  Signals         `json:"signals,omitzero"`
+	// PauseBundle is that of the pod's pause container, for the other containers of a CRI pod.
+	PauseBundle bundle.Dir `json:"pause_bundle,omitempty"`
+	// FollowsStop says that a client stopped the container's previous attempt in the pod.
+	FollowsStop bool `json:"follows_stop,omitempty"`
 	// StartError is why the latest Start failed.
 	StartError string `json:"start_error,omitempty"`
 
@@ -66,9 +72,8 @@ type Task struct {
 	Checkpoint       string `json:"checkpoint,omitempty"`
 	ParentCheckpoint string `json:"parent_checkpoint,omitempty"`
 
-	// HasRootfs says that the shim mounts the root file system, and Mounted that it has.
+	// HasRootfs says that the shim mounts the root file system.
 	HasRootfs bool `json:"has_rootfs,omitempty"`
-	Mounted   bool `json:"mounted,omitempty"`
 	// Failure is why Create is being undone.
 	Failure *Failure `json:"failure,omitempty"`
 
@@ -78,11 +83,13 @@ type Task struct {
 
 	Init         Process       `json:"init"`
 	InitIdentity proc.Identity `json:"init_identity,omitzero"`
+	// Unreserved says that the ledger could not take the run at Create, and has yet to.
+	Unreserved bool `json:"unreserved,omitempty"`
 	// Recorded says that the exit is in the ledger.
 	Recorded bool `json:"recorded,omitempty"`
 	// Salvaged, in a manifest, says that the task was cleaned up without its keeper.
 	Salvaged bool `json:"salvaged,omitempty"`
-	// Recovery is set for a task that was made from its record: see Recovered.
+	// Recovery says why the task was made from its record, and is empty if it was not. It outlasts the status Recovered.
 	Recovery Recovery `json:"recovery,omitempty"`
 	// FormerStdout is the FIFO that such a task had in this boot. It only tells whose task it is.
 	FormerStdout string `json:"former_stdout,omitempty"`
@@ -100,7 +107,12 @@ type Owner struct {
 type Failure struct {
 	Code    uint32 `json:"code"`
 	Message string `json:"message"`
+	// Refusal is set where it is known what a Create that fails with this counts as.
+	Refusal refusal.Cause `json:"refusal,omitempty"`
 }
+
+// RefusalCause is for refusal.CauseOf.
+func (f *Failure) RefusalCause() refusal.Cause { return f.Refusal }
 
 func (f *Failure) Error() string { return f.Message }
 
@@ -125,15 +137,18 @@ type Process struct {
 	Call uint64 `json:"call,omitempty"`
 	// Name is the keeper's name for the process.
 	Name string `json:"name,omitempty"`
-	// SpecFile holds an exec's process spec until it is started.
+	// SpecFile is where the runtime reads an exec's process spec. Spec has the content, unless
+	// it is in the file already. Both are empty once the exec has been started.
 	SpecFile    string    `json:"spec_file,omitempty"`
+	Spec        string    `json:"spec,omitempty"`
 	Stdio       Stdio     `json:"stdio,omitzero"`
 	StdinClosed bool      `json:"stdin_closed,omitempty"`
 	Pid         uint32    `json:"pid,omitempty"`
 	StartedAt   time.Time `json:"started_at,omitzero"`
 	Exit        *Ending   `json:"exit,omitempty"`
-	// Withheld says that State and Wait do not tell of the exit yet, because CRI is catching up with the output.
-	Withheld bool `json:"withheld,omitempty"`
+	// StartUptime is when its Start began. ExitUptime is when it ended or, if that was withheld, when clients were told.
+	StartUptime uptime.Instant `json:"start_uptime,omitempty"`
+	ExitUptime  uptime.Instant `json:"exit_uptime,omitempty"`
 }
 
 // Stdio is a process's streams as the client named them.
@@ -142,11 +157,6 @@ type Stdio struct {
 	Stdout   string `json:"stdout,omitempty"`
 	Stderr   string `json:"stderr,omitempty"`
 	Terminal bool   `json:"terminal,omitempty"`
-}
-
-// ReadByCRI reports whether the streams are FIFOs in the state directory of containerd's CRI plugin.
-func (s Stdio) ReadByCRI() bool {
-	return filepath.IsAbs(s.Stdout) && strings.Contains(s.Stdout, "/io.containerd.grpc.v1.cri/containers/")
 }
 
 // Ending is how a process ended. It never changes once a client may have seen it.
@@ -163,9 +173,9 @@ type Ending struct {
 	DuringOutage bool `json:"during_outage,omitempty"`
 }
 
-// ExitStatus returns the code as containerd takes it.
+// ExitStatus returns the code as containerd takes it. Work that a shutdown may have cut short is no success.
 func (e *Ending) ExitStatus() uint32 {
-	if e.Code == nil {
+	if e.Code == nil || e.Source == ledger.SourceShutdown {
 		return unknownCode
 	}
 	return *e.Code
@@ -174,7 +184,6 @@ func (e *Ending) ExitStatus() uint32 {
 // Apply moves the process through the state machine.
 func (p *Process) Apply(e Event) (err error) {
 	p.Status, err = p.Status.After(e)
-	p.Withheld = p.Withheld && p.Status != Deleted
 	return err
 }
 
@@ -213,12 +222,14 @@ func (t *Task) Record() ledger.Record {
 	r := ledger.Record{
 		Namespace: t.Namespace, ID: t.ID, RunID: t.RunID, Name: t.Name, Bundle: string(t.Bundle),
 		BootID: t.BootID, Pid: t.Init.Pid, CreatedAt: t.CreatedAt, StartedAt: t.Init.StartedAt, Identity: t.Identity,
+		CreatedUptime: time.Duration(t.CreatedUptime), ContainerCreatedAt: t.ContainerCreatedAt, WorkDirID: string(t.WorkDirID),
+		FollowsStop: t.FollowsStop,
 	}
 	if e := t.Init.Exit; e != nil {
 		r.ExitedAt, r.ExitCode, r.Signal, r.Source = e.At, e.Code, e.Signal, e.Source
 		r.OOMKilled, r.OOMKills, r.CPUTime, r.PeakMemory = e.OOMKilled, e.OOMKills, e.CPUTime, e.PeakMemory
 		if r.DuringOutage = e.DuringOutage; e.Source == ledger.SourceWait {
-			r.Stop, r.StopSignal = t.Signals.explain(unix.Signal(e.Signal))
+			r.Stop, r.StopSignal = t.Signals.explain(unix.Signal(e.Signal), e.ExitStatus())
 		}
 	}
 	return r
@@ -230,43 +241,4 @@ func EndingOf(r ledger.Record) *Ending {
 		Code: r.ExitCode, Signal: r.Signal, At: r.ExitedAt, Source: r.Source,
 		OOMKilled: r.OOMKilled, OOMKills: r.OOMKills, CPUTime: r.CPUTime, PeakMemory: r.PeakMemory, DuringOutage: r.DuringOutage,
 	}
-}
-
-type stored[T any] struct {
-	Format int `json:"format"`
-	State  T   `json:"state"`
-}
-
-// Encode returns the stored form of a task or a process.
-func Encode[T Task | Process](v *T) []byte {
-	b, err := json.Marshal(stored[*T]{Format, v})
-	if err != nil {
-		panic(err) // these types have no value that JSON cannot hold
-	}
-	return b
-}
-
-// Decode reads the stored form.
-func Decode[T Task | Process | Owner](b []byte) (*T, error) {
-	var s stored[T]
-	err := json.Unmarshal(b, &s)
-	switch {
-	case s.Format > Format:
-		return nil, fmt.Errorf("task state has format %d, and this version reads up to %d", s.Format, Format)
-	case err != nil:
-		return nil, fmt.Errorf("damaged task state: %w", err)
-	case s.Format < 1:
-		return nil, fmt.Errorf("damaged task state: format %d", s.Format)
-	}
-	switch v := any(&s.State).(type) {
-	case *Task:
-		if v.Init.Status == Creating && v.Failure != nil {
-			v.Init.Status = Undoing
-		}
-	case *Process:
-		if v.Status == Created && v.Exit != nil {
-			v.Status = Aborted
-		}
-	}
-	return &s.State, nil
 }

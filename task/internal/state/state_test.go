@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/proc"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 	"github.com/sandboxshim/sandboxshim/ledger"
 	"github.com/sandboxshim/sandboxshim/runtime"
 )
@@ -36,7 +36,7 @@ func TestFormat1IsRead(t *testing.T) {
 			SystemdCgroup: true, NoPivotRoot: true, NoNewKeyring: true, CriuWorkPath: "/w", Native: true,
 		},
 		IoUID: 1, IoGID: 2, SpoolLimit: 3, LedgerDir: "/l", SharesPids: true, CgroupsPath: "/g", Checkpoint: "/c", ParentCheckpoint: "/p",
-		HasRootfs: true, Mounted: true, Failure: &Failure{Code: 2, Message: "no"},
+		HasRootfs: true, Failure: &Failure{Code: 2, Message: "no"},
 		Cgroup: runtime.Cgroup{Unified: "/u", Controllers: map[string]string{"memory": "/m"}}, OwnCgroup: true,
 		OOM: OOM{Before: 1, Reported: 3, Survived: 2, ParentBefore: 4, KillSent: true},
 		Init: Process{Status: Stopped, Call: 5, Name: "4", Pid: 20, StartedAt: at(6, 0), Exit: &Ending{
@@ -95,9 +95,7 @@ func TestWhoseOOMKill(t *testing.T) {
 func TestStatusesAreStoredInTheWordsOfFormat1(t *testing.T) {
 	format1 := []Status{Creating, Created, Starting, Running, Pausing, Paused, Stopped, Deleted}
 	for status := range transitions {
-		stored, err := status.MarshalText()
-		require.NoError(t, err)
-		assert.Contains(t, format1, Status(stored))
+		assert.Contains(t, format1, status.Stored())
 	}
 
 	task, err := Decode[Task](Encode(&Task{Failure: &Failure{Message: "no"}, Init: Process{Status: Undoing}}))
@@ -106,4 +104,27 @@ func TestStatusesAreStoredInTheWordsOfFormat1(t *testing.T) {
 	exec, err := Decode[Process](Encode(&Process{Status: Aborted, Exit: Unknown(time.Now())}))
 	require.NoError(t, err)
 	assert.Equal(t, Aborted, exec.Status)
+}
+
+// The left side is what the releases have stored.
+func TestFlagsOfFormat1BecomeStatuses(t *testing.T) {
+	for fields, want := range map[string]Status{
+		`"init":{"status":"creating"}`:                             Mounting,
+		`"init":{"status":"creating"},"failure":{}`:                Unmounting,
+		`"init":{"status":"creating"},"mounted":true`:              Creating,
+		`"init":{"status":"creating"},"mounted":true,"failure":{}`: Undoing,
+		`"init":{"status":"stopped"}`:                              Stopped,
+		`"init":{"status":"stopped","withheld":true}`:              Withheld,
+		`"init":{"status":"stopped"},"recovery":"reboot"`:          Recovered,
+		`"init":{"status":"deleted","call":4}`:                     Deleted,
+		`"init":{"status":"deleted"}`:                              Tombstone,
+	} {
+		task, err := Decode[Task]([]byte(`{"format":1,"state":{` + fields + `}}`))
+		require.NoError(t, err)
+		assert.Equal(t, want, task.Init.Status, fields)
+		assert.Contains(t, string(Encode(task)), `"status":"`+string(want.Stored())+`"`)
+		again, err := Decode[Task](Encode(task))
+		require.NoError(t, err)
+		assert.Equal(t, task, again, fields)
+	}
 }

@@ -1,7 +1,6 @@
 package state
 
 import (
-	"cmp"
 	"fmt"
 
 	"github.com/containerd/errdefs"
@@ -10,21 +9,30 @@ import (
 // Status is where a process is in its life.
 type Status string
 
-// The statuses. Creating, Undoing, Starting and Pausing belong to the request
-// that entered them, and last until that request is answered.
+// The statuses that belong to the request that entered them, and last until it is answered.
 const (
-	Creating Status = "creating"
-	Undoing  Status = "undoing" // Create has failed, and is being rolled back
-	Created  Status = "created"
-	Starting Status = "starting"
-	Aborted  Status = "aborted" // an exec failed to start, and gets no second try
-	Running  Status = "running"
-	Pausing  Status = "pausing"
-	Paused   Status = "paused"
-	Settling Status = "settling" // the process has exited, and that is being recorded
-	Flushing Status = "flushing" // the exit is announced, but Wait is held while readers catch up
-	Stopped  Status = "stopped"
-	Deleted  Status = "deleted"
+	Mounting   Status = "mounting"   // Create is preparing the bundle, and has not run the runtime
+	Unmounting Status = "unmounting" // Create has failed by then, and is being rolled back
+	Creating   Status = "creating"
+	Undoing    Status = "undoing" // Create has failed later, and is being rolled back
+	Starting   Status = "starting"
+	Pausing    Status = "pausing"
+	Deleted    Status = "deleted" // also the last status of a process that has been forgotten
+)
+
+// The other statuses.
+const (
+	Created     Status = "created"
+	Aborted     Status = "aborted" // an exec failed to start, and gets no second try
+	Running     Status = "running"
+	Paused      Status = "paused"
+	Settling    Status = "settling"    // the process has exited, and that is being recorded
+	Flushing    Status = "flushing"    // the exit is announced, but Wait is held for a moment while readers catch up
+	Withholding Status = "withholding" // as Flushing, but the exit is withheld
+	Withheld    Status = "withheld"    // the exit is recorded, but no client is told until its reader has taken a backlog
+	Stopped     Status = "stopped"
+	Recovered   Status = "recovered" // a stopped task that was made from its record, and has no process
+	Tombstone   Status = "tombstone" // Delete has been answered, but containerd may ask for the exit again
 )
 
 // Event is something that happens to a process, or is asked of it. Its text
@@ -45,11 +53,14 @@ const (
 
 // The events that the server brings about.
 const (
-	Succeed Event = "complete a step of" // the work that the status stands for is done
-	Fail    Event = "undo a step of"     // that work has failed
-	Abort   Event = "give up"            // an exec's Start has failed
-	Exit    Event = "end"                // the keeper has reported the process's exit
-	Discard Event = "discard"            // the process goes with its task, or with its keeper
+	Succeed  Event = "complete a step of"   // the work that the status stands for is done
+	Fail     Event = "undo a step of"       // that work has failed
+	Abort    Event = "give up"              // an exec's Start has failed
+	Exit     Event = "end"                  // the keeper has reported the process's exit
+	Withhold Event = "withhold the exit of" // the exit is recorded, and its reader is far behind
+	Disclose Event = "disclose the exit of" // the reader has caught up, or a client will not wait for that
+	Bury     Event = "bury"                 // Delete is being answered
+	Discard  Event = "discard"              // the process goes with its task, or with its keeper
 )
 
 // transitions is the whole state machine. An event that a row lacks is refused.
@@ -58,18 +69,24 @@ const (
 // over, so that an exit never comes before the event that announces the process.
 // Settling has Exec because State still says running, and containerd's tests count on that.
 var transitions = map[Status]map[Event]Status{
-	Creating: {Succeed: Created, Fail: Undoing, Discard: Deleted},
-	Undoing:  {Discard: Deleted},
-	Created:  {Start: Starting, Exit: Settling, Delete: Deleted, Exec: Created, StartExec: Created, Update: Created, Discard: Deleted},
-	Starting: {Succeed: Running, Fail: Created, Abort: Aborted, Exec: Starting, StartExec: Starting, Discard: Deleted},
-	Aborted:  {Delete: Deleted, Discard: Deleted},
-	Running:  {Pause: Pausing, Exit: Settling, Exec: Running, StartExec: Running, Update: Running, Checkpoint: Running, Discard: Deleted},
-	Pausing:  {Succeed: Paused, Fail: Running, Exit: Settling, StartExec: Pausing, Discard: Deleted},
-	Paused:   {Resume: Running, Exit: Settling, StartExec: Paused, Update: Paused, Checkpoint: Paused, Discard: Deleted},
-	Settling: {Succeed: Flushing, Exec: Settling, Discard: Deleted},
-	Flushing: {Succeed: Stopped, Delete: Deleted, Discard: Deleted},
-	Stopped:  {Delete: Deleted, Discard: Deleted},
-	Deleted:  {Discard: Deleted},
+	Mounting:    {Succeed: Creating, Fail: Unmounting, Discard: Deleted},
+	Unmounting:  {Discard: Deleted},
+	Creating:    {Succeed: Created, Fail: Undoing, Discard: Deleted},
+	Undoing:     {Discard: Deleted},
+	Created:     {Start: Starting, Exit: Settling, Delete: Deleted, Exec: Created, StartExec: Created, Update: Created, Discard: Deleted},
+	Starting:    {Succeed: Running, Fail: Created, Abort: Aborted, Exec: Starting, StartExec: Starting, Discard: Deleted},
+	Aborted:     {Delete: Deleted, Discard: Deleted},
+	Running:     {Pause: Pausing, Exit: Settling, Exec: Running, StartExec: Running, Update: Running, Checkpoint: Running, Discard: Deleted},
+	Pausing:     {Succeed: Paused, Fail: Running, Exit: Settling, StartExec: Pausing, Discard: Deleted},
+	Paused:      {Resume: Running, Exit: Settling, StartExec: Paused, Update: Paused, Checkpoint: Paused, Discard: Deleted},
+	Settling:    {Succeed: Flushing, Withhold: Withholding, Exec: Settling, Discard: Deleted},
+	Flushing:    {Succeed: Stopped, Delete: Deleted, Discard: Deleted},
+	Withholding: {Succeed: Withheld, Disclose: Flushing, Delete: Deleted, Discard: Deleted},
+	Withheld:    {Disclose: Stopped, Delete: Deleted, Discard: Deleted},
+	Stopped:     {Delete: Deleted, Discard: Deleted},
+	Recovered:   {Delete: Deleted, Discard: Deleted},
+	Deleted:     {Bury: Tombstone, Discard: Deleted},
+	Tombstone:   {Discard: Deleted},
 }
 
 // After returns the status that follows an event, or why the event is refused.
@@ -78,10 +95,10 @@ func (s Status) After(e Event) (Status, error) {
 		return next, nil
 	}
 	kind, adjective, noun := error(errdefs.ErrFailedPrecondition), s, "process"
-	switch s {
-	case Deleted:
-		kind = errdefs.ErrNotFound
-	case Aborted, Settling, Flushing:
+	switch {
+	case s.IsDeleted():
+		kind, adjective = errdefs.ErrNotFound, Deleted
+	case s == Aborted || s == Settling || s.Ended():
 		adjective = Stopped
 	}
 	// Callers match "cannot exec in a stopped state" and "cannot pause a stopped container" as text.
@@ -101,17 +118,16 @@ func (s Status) Allows(e Event) error {
 }
 
 // Visible reports whether clients can see a process with this status.
-func (s Status) Visible() bool { return s != Creating && s != Undoing && s != Deleted }
+func (s Status) Visible() bool { return s.Stored() != Creating && !s.IsDeleted() }
 
 // Frozen reports whether the container is paused, or about to be.
 func (s Status) Frozen() bool { return s == Pausing || s == Paused }
 
-// Ended reports whether the process's exit has been announced, or never will be.
-func (s Status) Ended() bool { return s == Flushing || s == Stopped || s == Deleted }
+// Ended reports whether the process's exit has been settled, or never will be.
+func (s Status) Ended() bool { return s.Stored() == Stopped || s.IsDeleted() }
 
-// storedAs has the statuses that format 1 has no word for. Decode tells the first
-// two by other fields, and the keeper reports an exit again until it is settled.
-var storedAs = map[Status]Status{Undoing: Creating, Aborted: Created, Settling: Running, Flushing: Stopped}
+// IsWithheld reports whether clients still take an ended process to be running.
+func (s Status) IsWithheld() bool { return s == Withholding || s == Withheld }
 
-// MarshalText returns the status as it is stored, and as sandboxctl shows it.
-func (s Status) MarshalText() ([]byte, error) { return []byte(cmp.Or(storedAs[s], s)), nil }
+// IsDeleted reports whether the process has been deleted, even if it is still remembered.
+func (s Status) IsDeleted() bool { return s == Deleted || s == Tombstone }

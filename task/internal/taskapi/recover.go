@@ -28,7 +28,5 @@ func RecoveredTask(m *api.CreateTaskRequest, namespace string) (*state.Task, err
 	if !sent.IsRecovered() || sent.Init.Exit == nil || sent.Namespace != namespace || sent.ID != m.GetID() {
 		return nil, fmt.Errorf("the request does not hold an ended run of %s/%s: %w", namespace, m.GetID(), errdefs.ErrInvalidArgument)
 	}
-	t := state.Recovered(sent.Record(), sent.Recovery)
-	t.LedgerDir, t.Recorded, t.FormerStdout = sent.LedgerDir, sent.Recorded, sent.FormerStdout
-	return t, nil
+	return sent.AsRecovered(), nil
 }

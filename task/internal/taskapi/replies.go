@@ -31,7 +31,7 @@ func State(t *state.Task, p *state.Process) *api.StateResponse {
 		Stdin: p.Stdio.Stdin, Stdout: p.Stdio.Stdout, Stderr: p.Stdio.Stderr, Terminal: p.Stdio.Terminal,
 	}
 	switch {
-	case p.Withheld:
+	case p.Status.IsWithheld():
 		r.Status = tasktypes.Status_RUNNING
 	case p.Status.Ended():
 		r.Status, r.ExitStatus, r.ExitedAt = tasktypes.Status_STOPPED, p.Exit.ExitStatus(), timestamppb.New(p.Exit.At)

@@ -17,7 +17,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/refusal"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
 
@@ -82,7 +83,8 @@ func Failure(err error) *state.Failure {
 		code = codes.DeadlineExceeded
 	}
 	text := err.Error()
-	return &state.Failure{Code: uint32(code), Message: strings.ToValidUTF8(text[:min(len(text), maxErrorText)], "\uFFFD")}
+	text = strings.ToValidUTF8(text[:min(len(text), maxErrorText)], "\uFFFD")
+	return &state.Failure{Code: uint32(code), Message: text, Refusal: refusal.CauseOf(err)}
 }
 
 // Marshal encodes a message. That fails only for a string that is not UTF-8, and

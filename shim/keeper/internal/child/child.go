@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
@@ -32,6 +33,7 @@ type Exit struct {
 	Pid     int
 	Status  unix.WaitStatus
 	At      time.Time
+	Uptime  uptime.Instant // the same moment
 	CPUTime time.Duration
 	MaxRSS  uint64 // bytes
 }
@@ -181,7 +183,7 @@ func (r *Reaper) Watch() *Watch {
 // A runtime's helper may outlive the runtime, and be the parent for a moment
 // longer. The kernel does not announce a new parent, so Adopt tries until the deadline.
 func (w *Watch) Adopt(pid int, deadline time.Time, observe func(Exit)) (*Child, error) {
-	for {
+	for checks := limits.Checks(); ; time.Sleep(checks.Next()) {
 		// If another parent has reaped it, a later process with this pid is not the one.
 		gone := errors.Is(unix.Kill(pid, 0), unix.ESRCH)
 		c, reaped, err := w.adopt(pid, observe)
@@ -192,7 +194,6 @@ func (w *Watch) Adopt(pid int, deadline time.Time, observe func(Exit)) (*Child, 
 		if err == nil || gone || time.Now().After(deadline) {
 			return c, err
 		}
-		time.Sleep(limits.HandoverCheck)
 	}
 }
 

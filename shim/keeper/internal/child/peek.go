@@ -5,6 +5,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/sys/uptime"
 )
 
 // Values of si_code for SIGCHLD.
@@ -42,6 +44,7 @@ func peek(idType, id int) (Exit, error) {
 		Pid:     int(child.pid),
 		Status:  status,
 		At:      time.Now(),
+		Uptime:  uptime.Now(),
 		CPUTime: time.Duration(usage.Utime.Nano() + usage.Stime.Nano()),
 		MaxRSS:  uint64(usage.Maxrss) << 10,
 	}, nil

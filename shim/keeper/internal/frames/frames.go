@@ -9,7 +9,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 )
 
 const (

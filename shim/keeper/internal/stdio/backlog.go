@@ -34,11 +34,20 @@ func (s *Set) Spooled() (n int64) {
 // that move meanwhile may be counted twice. Whoever holds a pipe's lock can block it.
 func (s *Set) Unread() (n int64) {
 	for _, out := range s.outputs {
-		if out.fifo != nil && !closed(out.delivered) {
+		if out.fifo != nil && !closed(out.delivered) && (hasReader(out.destination) || out.fifo.canGetReader()) {
 			n += int64(unread(out.source.file)) + out.fifo.relayed.Load() + out.fifo.spool.size.Load() + int64(unread(out.destination))
 		}
 	}
 	return n
+}
+
+// LimitSpools drops what is left in a spool if its present reader would not get to the end within d. It never blocks.
+func (s *Set) LimitSpools(d time.Duration) {
+	for _, out := range s.outputs {
+		if out.fifo != nil {
+			out.fifo.allowance.Store(&allowance{time.Now(), time.Now().Add(d), out.fifo.spool.size.Load() - neverDropped})
+		}
+	}
 }
 
 // AwaitEnd waits until the output has ended: readers have all of it, or Drain has given them up.
@@ -71,7 +80,8 @@ func (s *Set) backlog(expectReaders bool) (exists bool, inFIFOs int) {
 func (s *Set) Flush(expectReaders bool, stall, limit time.Duration) {
 	began := time.Now()
 	before, changed := 0, began
-	for interval := limits.MinEmptyCheck; time.Since(began) < limit; interval = min(2*interval, limits.MaxEmptyCheck) {
+	intervals := limits.Checks()
+	for time.Since(began) < limit {
 		exists, inFIFOs := s.backlog(expectReaders)
 		if inFIFOs != before {
 			before, changed = inFIFOs, time.Now()
@@ -79,6 +89,6 @@ func (s *Set) Flush(expectReaders bool, stall, limit time.Duration) {
 		if !exists || min(time.Since(changed), s.progress.age()) > stall {
 			return
 		}
-		time.Sleep(interval)
+		time.Sleep(intervals.Next())
 	}
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
@@ -71,6 +71,18 @@ func TestFlushExpectsNoReaderOfARemovedFIFO(t *testing.T) {
 	require.NoError(t, err)
 	defer unix.Close(fd)
 	require.Eventually(t, flushWaits, time.Minute, time.Millisecond)
+}
+
+func TestReaderThatComesAfterASpoolWasLimitedGetsAllOfIt(t *testing.T) {
+	s := newStream(t, 4<<20)
+	want := noise(3 << 20)
+	_, err := s.process.Write(want)
+	require.NoError(t, errors.Join(err, s.process.Close()))
+	s.LimitSpools(0)
+
+	got, err := io.ReadAll(s.reader(t))
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(want, got), "got %d of %d bytes", len(got), len(want))
 }
 
 func TestStalledLoggerGetsSIGTERMAndThenTheRest(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 var (
@@ -34,10 +35,28 @@ type fifoOutput struct {
 	// wantReader, if set, is called when there is output and no reader.
 	wantReader func()
 
+	// Once exited is closed, output that has no reader is also kept in the file savePath.
+	exited   <-chan struct{}
+	savePath string
+	saved    int64 // the size of that file
+
 	sourceEnded bool
 	// relayed is the relay's size, for other goroutines.
 	relayed atomic.Int64
+	// allowance, if set, is the time that the present reader has for getting to the end.
+	allowance atomic.Pointer[allowance]
+	// tooSlow says that the reader would exceed that.
+	tooSlow bool
 }
+
+// An allowance lets the newest bytes of a spool be dropped, if its reader cannot get them in time.
+type allowance struct {
+	from, until time.Time
+	droppable   int64
+}
+
+// neverDropped is more than the runc shim holds in its pipe and buffer. It delivers those bytes however slow the reader is.
+const neverDropped = 256 << 10
 
 // run returns when a reader has all the output. Once the process is released, it
 // also returns when the reader is gone or has stalled.
@@ -47,6 +66,9 @@ func (o *fifoOutput) run() {
 	for {
 		var err error
 		switch {
+		case o.mustDropSpool():
+			stderr.Printf("dropped over %d bytes for %s, whose reader was too slow for a container that it had stopped", o.spool.size.Load(), o.fifo.Name())
+			return
 		case !o.spool.empty():
 			err = o.spool.drain(descriptor(o.fifo))
 		case o.relay.size > 0:
@@ -55,11 +77,14 @@ func (o *fifoOutput) run() {
 			err = o.fillRelay()
 		default:
 			if err = o.awaitEmpty(); err == nil {
+				o.removeSaved()
 				return
 			}
 		}
 		if errors.Is(err, errFull) {
+			began := time.Now()
 			err = o.awaitRoom()
+			o.tooSlow = o.tooSlow || err == nil && o.readerIsTooSlow(began)
 		}
 		switch {
 		case err == nil:
@@ -68,10 +93,27 @@ func (o *fifoOutput) run() {
 			return
 		case errors.Is(err, unix.EPIPE):
 			o.spoolUntilReader()
+			o.allowance.Store(nil) // A new reader is not held to the time of the one before.
+			o.tooSlow = false
 		default:
 			pause(limits.StreamRetry, o.released)
 		}
 	}
+}
+
+// readerIsTooSlow reports whether another pause, as long as the one that has just ended, would exceed the
+// allowance of the spool's reader. dockerd takes a megabyte at a time, so its pauses are long if its log driver is slow.
+func (o *fifoOutput) readerIsTooSlow(pausedAt time.Time) bool {
+	allowed := o.allowance.Load()
+	if allowed == nil || o.spool.empty() || !hasReader(o.fifo) {
+		return false
+	}
+	return time.Until(allowed.until) < min(time.Since(pausedAt), time.Since(allowed.from))
+}
+
+func (o *fifoOutput) mustDropSpool() bool {
+	allowed := o.allowance.Load()
+	return o.tooSlow && allowed != nil && !o.spool.empty() && o.spool.size.Load() <= allowed.droppable
 }
 
 // limitStall bounds the current or next wait for room in the FIFO.
@@ -126,7 +168,8 @@ func (o *fifoOutput) awaitRoom() error {
 // reader is not waited for: the kernel keeps the rest for as long as it is attached.
 func (o *fifoOutput) awaitEmpty() error {
 	before, changed := 0, time.Now()
-	for interval := limits.MinEmptyCheck; ; interval = min(2*interval, limits.IdleEmptyCheck) {
+	intervals := limits.IdleChecks()
+	for {
 		left := unread(o.fifo)
 		switch {
 		case !hasReader(o.fifo):
@@ -134,7 +177,7 @@ func (o *fifoOutput) awaitEmpty() error {
 		case left == 0:
 			return nil
 		case !closed(o.released):
-			pause(interval, o.released)
+			pause(intervals.Next(), o.released)
 			changed = time.Now()
 			continue
 		case left != before:
@@ -143,7 +186,7 @@ func (o *fifoOutput) awaitEmpty() error {
 		case time.Since(changed) > limits.IdleReader:
 			return errStalled
 		}
-		time.Sleep(min(interval, limits.MaxEmptyCheck))
+		time.Sleep(min(intervals.Next(), limits.Checks().Longest()))
 	}
 }
 
@@ -167,7 +210,13 @@ func (o *fifoOutput) spoolUntilReader() {
 			}
 			retry = time.After(limits.StreamRetry)
 		}
+		exited := o.exited
+		if closed(exited) {
+			o.saveUnread()
+			exited = nil
+		}
 		select {
+		case <-exited:
 		case <-arrived:
 		case <-o.released:
 		case <-retry:

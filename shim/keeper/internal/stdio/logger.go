@@ -5,15 +5,17 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
+	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/stderr"
 )
 
 // logger is a program that reads a process's output FIFOs. If it quits, it is
@@ -69,7 +71,14 @@ func (l *logger) spawn(cancel <-chan struct{}) (ready *os.File, err error) {
 		return nil, err
 	}
 	defer null.Close()
-	files := []uintptr{null.Fd(), null.Fd(), null.Fd(), null.Fd(), null.Fd()}
+	// For a stream that the process lacks, the logger gets a pipe with no writer. Some loggers poll their input, which /dev/null does not allow.
+	ended, writer, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer ended.Close()
+	_ = writer.Close()
+	files := []uintptr{null.Fd(), null.Fd(), null.Fd(), ended.Fd(), ended.Fd()}
 	for i, path := range l.paths {
 		if path == nil {
 			continue
@@ -104,31 +113,62 @@ func (l *logger) spawn(cancel <-chan struct{}) (ready *os.File, err error) {
 
 // supervise restarts the logger as needed, until the process is released.
 func (l *logger) supervise(released <-chan struct{}) {
-	for interval := limits.MinLoggerPause; ; interval = min(2*interval, limits.MaxLoggerPause) {
+	restarts := 0
+	pauses := limits.LoggerRestarts()
+	for {
 		started := time.Now()
-		for _, condition := range []<-chan struct{}{l.process.Done, l.wanted} {
-			select {
-			case <-condition:
-			case <-released:
-				return
-			}
+		select {
+		case <-l.process.Done:
+		case <-released:
+			return
 		}
-		if time.Since(started) > 2*limits.MaxLoggerPause {
-			interval = limits.MinLoggerPause
+		// A stream asks for a reader only when it has more to write, and output may be waiting in its FIFO already.
+		if l.hasBacklog() {
+			l.requestRestart()
 		}
-		if !pause(interval, released) {
+		select {
+		case <-l.wanted:
+		case <-released:
+			return
+		}
+		if time.Since(started) > 2*pauses.Longest() {
+			pauses.Reset()
+		}
+		if !pause(pauses.Next(), released) {
 			return
 		}
 		// The request may date from before the last start, whose program took the output.
-		if slices.ContainsFunc(l.outputs, (*fifoOutput).hasBacklog) && l.start(released) != nil {
+		if !l.hasBacklog() {
+			continue
+		}
+		status := l.process.Exit.Status
+		err := l.start(released)
+		if err != nil {
 			l.requestRestart()
+		}
+		// Only restarts 1, 2, 4, 8 and so on are logged, so that a logger which never works cannot flood the log.
+		if restarts++; restarts&(restarts-1) == 0 {
+			l.logRestart(restarts, status, err)
 		}
 	}
 }
 
+func (l *logger) hasBacklog() bool { return slices.ContainsFunc(l.outputs, (*fifoOutput).hasBacklog) }
+
+func (l *logger) logRestart(restarts int, status unix.WaitStatus, err error) {
+	ending, outcome := fmt.Sprint("exit status ", status.ExitStatus()), "it has been started again"
+	if status.Signaled() {
+		ending = "signal: " + status.Signal().String()
+	}
+	if err != nil {
+		outcome = err.Error()
+	}
+	stderr.Printf("the logging binary %s of %s quit (%s) and left output unread; restart %d: %s", l.spec.Path, filepath.Base(l.dir), ending, restarts, outcome)
+}
+
 // stop ends the logger, whose input has ended.
 func (l *logger) stop() {
-	if l.process == nil || !pause(limits.LoggerExit, l.process.Done) {
+	if l.process == nil || !pause(limits.Grace, l.process.Done) {
 		return
 	}
 	_ = l.process.Signal(unix.SIGTERM)

@@ -2,11 +2,14 @@ package stdio
 
 import (
 	"errors"
+	"math"
 	"math/rand/v2"
 	"os"
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/sys/filelock"
 )
 
 const (
@@ -32,13 +35,9 @@ type quota struct {
 
 // allow returns how many bytes the spool in dir may write at an offset, which is at least one.
 func (q *quota) allow(dir string, offset int64) (int64, error) {
-	var disk unix.Statfs_t
-	if err := unix.Statfs(dir, &disk); err != nil {
+	allowed, err := q.free(dir)
+	if err != nil {
 		return 0, err
-	}
-	allowed := int64(maxMove)
-	if disk.Blocks > 0 { // a tmpfs without a size reports none
-		allowed = int64(disk.Bavail)*int64(disk.Frsize) - q.minFree //nolint:unconvert // 32 bits on some machines
 	}
 	if allowed > 0 && q.lockFile != "" {
 		if offset >= q.held() {
@@ -54,6 +53,18 @@ func (q *quota) allow(dir string, offset int64) (int64, error) {
 	return allowed, nil
 }
 
+// free returns how many bytes may be written in dir before it has too little space left.
+func (q *quota) free(dir string) (int64, error) {
+	var disk unix.Statfs_t
+	if err := unix.Statfs(dir, &disk); err != nil {
+		return 0, err
+	}
+	if disk.Blocks == 0 { // a tmpfs without a size reports none
+		return math.MaxInt64, nil
+	}
+	return int64(disk.Bavail)*int64(disk.Frsize) - q.minFree, nil //nolint:unconvert // 32 bits on some machines
+}
+
 func (q *quota) held() int64 { return int64(len(q.shares)) * shareSize }
 
 func (q *quota) takeShare() (err error) {
@@ -67,9 +78,9 @@ func (q *quota) takeShare() (err error) {
 		if int64(len(q.shares)) >= count {
 			break
 		}
-		lock := unix.Flock_t{Type: unix.F_WRLCK, Start: rand.Int64N(count), Len: 1}
-		if !slices.Contains(q.shares, lock.Start) && unix.FcntlFlock(uintptr(descriptor(q.locks)), unix.F_OFD_SETLK, &lock) == nil {
-			q.shares = append(q.shares, lock.Start)
+		share := rand.Int64N(count)
+		if !slices.Contains(q.shares, share) && filelock.TryLockByte(q.locks, share) == nil {
+			q.shares = append(q.shares, share)
 			return nil
 		}
 	}

@@ -1,16 +1,14 @@
 package stdio
 
 import (
-	"encoding/binary"
 	"errors"
 	"os"
-	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandboxshim/sandboxshim/internal/sys/inotify"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
@@ -18,10 +16,7 @@ import (
 // readers. It covers both streams of four containers.
 const maxBlockedOpens = 8
 
-var (
-	blockedOpens = make(chan struct{}, maxBlockedOpens)
-	openEvents   openWatcher
-)
+var blockedOpens = make(chan struct{}, maxBlockedOpens)
 
 // watchForReader calls notify, perhaps more than once, when a FIFO may have got a
 // reader. Call stop before closing the FIFO.
@@ -37,7 +32,7 @@ func watchForReader(fifo *os.File, notify func()) (stop func()) {
 		return watchByOpening(fifo, notify)
 	default:
 	}
-	stop, err := openEvents.add(fifo, notify)
+	stop, err := inotify.Watch(procPath(fifo), unix.IN_OPEN, notify)
 	if err != nil {
 		retry := time.AfterFunc(limits.StreamRetry, notify)
 		return func() { retry.Stop() }
@@ -72,81 +67,6 @@ func watchByOpening(fifo *os.File, notify func()) (stop func()) {
 				pause(limits.StreamRetry, opened)
 			}
 		}
-	}
-}
-
-// openWatcher is an inotify instance that exists only while it watches something.
-type openWatcher struct {
-	mu       sync.Mutex
-	instance *os.File
-	// watches is keyed by watch descriptor, which streams to the same FIFO share.
-	watches map[int][]*func()
-}
-
-func (w *openWatcher) add(fifo *os.File, notify func()) (stop func(), err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.instance == nil {
-		fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
-		if err != nil {
-			return nil, err
-		}
-		w.instance, w.watches = os.NewFile(uintptr(fd), "inotify"), map[int][]*func(){}
-		go w.dispatch(w.instance)
-	}
-	watch, err := unix.InotifyAddWatch(descriptor(w.instance), procPath(fifo), unix.IN_OPEN)
-	if err != nil {
-		w.closeIfUnused()
-		return nil, err
-	}
-	w.watches[watch] = append(w.watches[watch], &notify)
-	return func() { w.remove(watch, &notify) }, nil
-}
-
-func (w *openWatcher) remove(watch int, notify *func()) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.watches[watch] = slices.DeleteFunc(w.watches[watch], func(other *func()) bool { return other == notify })
-	if len(w.watches[watch]) == 0 {
-		delete(w.watches, watch)
-		_, _ = unix.InotifyRmWatch(descriptor(w.instance), uint32(watch))
-		w.closeIfUnused()
-	}
-}
-
-func (w *openWatcher) closeIfUnused() {
-	if len(w.watches) == 0 {
-		go w.instance.Close() // the kernel takes milliseconds over it
-		w.instance, w.watches = nil, nil
-	}
-}
-
-// dispatch runs until the instance is closed.
-func (w *openWatcher) dispatch(instance *os.File) {
-	// The events of a file, unlike those of a directory, carry no name.
-	events := make([]byte, 16*unix.SizeofInotifyEvent)
-	for {
-		n, err := instance.Read(events)
-		if err != nil {
-			return
-		}
-		w.mu.Lock()
-		for event := range slices.Chunk(events[:n], unix.SizeofInotifyEvent) {
-			if binary.NativeEndian.Uint32(event[4:])&unix.IN_Q_OVERFLOW == 0 {
-				w.notify(int(binary.NativeEndian.Uint32(event)))
-				continue
-			}
-			for watch := range w.watches {
-				w.notify(watch)
-			}
-		}
-		w.mu.Unlock()
-	}
-}
-
-func (w *openWatcher) notify(watch int) {
-	for _, notify := range w.watches[watch] {
-		(*notify)()
 	}
 }
 

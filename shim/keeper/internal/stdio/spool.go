@@ -36,10 +36,7 @@ func (s *spool) fill(pipe, limit int) (int, error) {
 	tail := (s.head + size) % s.limit
 	allowed, err := s.quota.allow(s.dir, tail)
 	if err == nil && s.file == nil {
-		if s.file, err = os.CreateTemp(s.dir, "spool-"); err == nil {
-			// The lock tells a server that the file is not a leftover from an earlier boot.
-			_ = unix.Flock(descriptor(s.file), unix.LOCK_EX|unix.LOCK_NB)
-		}
+		s.file, err = os.CreateTemp(s.dir, "spool-")
 	}
 	if err != nil {
 		return 0, err

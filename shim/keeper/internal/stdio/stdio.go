@@ -12,14 +12,15 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/child"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
@@ -42,6 +43,7 @@ type Set struct {
 
 	started             bool
 	released            chan struct{} // closed by Drain
+	exited              chan struct{} // closed by SaveUnread
 	drainOnce           sync.Once
 	sealTimer           *time.Timer
 	progress            progress
@@ -59,7 +61,7 @@ type output struct {
 
 // Open prepares the streams, and starts the logger in dir. Follow it with Start or Close.
 func Open(spec wire.Stdio, dir string, reaper *child.Reaper, cancel <-chan struct{}) (*Set, error) {
-	s := &Set{spec: spec, released: make(chan struct{})}
+	s := &Set{spec: spec, released: make(chan struct{}), exited: make(chan struct{})}
 	if spec.Logger.Path != "" {
 		s.logger = &logger{spec: spec.Logger, dir: dir, reaper: reaper, wanted: make(chan struct{}, 1)}
 	}
@@ -149,7 +151,9 @@ func (s *Set) openOutput(stream int, path string) (*os.File, error) {
 		out.fifo = &fifoOutput{source: out.source, fifo: destination, released: s.released, progress: &s.progress}
 		out.fifo.spool.dir, out.fifo.spool.limit = s.spec.SpoolDir, s.spec.SpoolLimit
 		out.fifo.spool.quota = quota{lockFile: s.spec.SpoolLockFile, total: s.spec.SpoolTotal, minFree: s.spec.SpoolMinFree}
-		if s.logger != nil {
+		if s.logger == nil {
+			out.fifo.exited, out.fifo.savePath = s.exited, filepath.Join(s.spec.SpoolDir, [...]string{wire.UnreadStdout, wire.UnreadStderr}[stream])
+		} else {
 			out.fifo.wantReader, s.logger.outputs = s.logger.requestRestart, append(s.logger.outputs, out.fifo)
 			if s.logger.paths[stream], err = s.own(os.OpenFile(path, unix.O_PATH, 0)); err != nil {
 				return nil, err
@@ -253,6 +257,10 @@ func (s *Set) Seal() {
 func (s *Set) Drain() {
 	s.drainOnce.Do(func() {
 		close(s.released)
+		// A terminal reports no end of its own, and its process is dead or about to be.
+		if s.terminal != nil {
+			s.terminal.seal()
+		}
 		s.sealTimer = time.AfterFunc(limits.Drain, s.Seal)
 		for _, out := range s.outputs {
 			if out.fifo != nil {
@@ -277,7 +285,7 @@ func (s *Set) awaitDelivery(out output) {
 		_ = out.destination.Close()
 		return
 	}
-	stall := limits.Drain + limits.DrainSlack
+	stall := limits.Drain + limits.Grace
 	if s.logger != nil {
 		// The logger gets SIGTERM next, and its streams go on while it finishes.
 		stall = limits.IdleReader

@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
-	"github.com/sandboxshim/sandboxshim/internal/wire"
+	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -191,9 +191,13 @@ func TestManyStreamsNoticeTheirReadersWithFewThreads(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, "early", string(got))
 	}
-	openEvents.mu.Lock()
-	defer openEvents.mu.Unlock()
-	assert.Nil(t, openEvents.instance, "the inotify instance is given back")
+	assert.Eventually(t, func() bool {
+		descriptors, _ := filepath.Glob("/proc/self/fd/*")
+		return !slices.ContainsFunc(descriptors, func(path string) bool {
+			target, _ := os.Readlink(path)
+			return target == "anon_inode:inotify"
+		})
+	}, time.Minute, time.Millisecond, "the inotify instance is given back")
 }
 
 func TestSpoolIsAQueue(t *testing.T) {

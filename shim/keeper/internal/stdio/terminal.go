@@ -8,13 +8,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandboxshim/sandboxshim/internal/unixsock"
+	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/shim/keeper/internal/limits"
 )
 
 // receiveMaster takes a terminal's master from the runtime's console socket.
 func receiveMaster(listener *os.File) (*os.File, error) {
-	deadline := time.Now().Add(limits.ConsoleMaster)
+	deadline := time.Now().Add(limits.Handover)
 	_ = listener.SetDeadline(deadline)
 	conn, _, err := unixsock.Accept(listener)
 	if err != nil {
