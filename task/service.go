@@ -156,20 +156,6 @@ func (s *Service) isServing(keeper proc.Identity) bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(s.pods)), func(k *keeperConn) bool { return k.identity == keeper })
 }
 
-func (s *Service) relay(r *bufio.Reader, p *pod.Pod) error {
-	for {
-		frame, err := wire.ReadFrame(r)
-		if err != nil {
-			return err
-		}
-		if _, ok := frame.Message.(*wire.Terminating); ok {
-			s.terminating()
-			p.NoteShutdown()
-		}
-		p.Handle(frame)
-	}
-}
-
 // ShutDown tells the keepers that the server has got SIGTERM. Those that have got
 // one too take it that the machine is shutting down.
 func (s *Service) ShutDown() {

@@ -36,7 +36,7 @@ func main() {
 	flag.IntVar(&o.samples, "samples", 0, "samples of each figure for each shim (default: the figure's own number)")
 	flag.IntVar(&o.containers, "containers", 100, "containers for memory, working, recovery and startup")
 	flag.IntVar(&o.outputMiB, "output", 256, "MiB to send through stdout")
-	flag.IntVar(&o.probes, "probes", 8, "exec probes of each container for working; a keeper has its final size after about 40")
+	flag.IntVar(&o.probes, "probes", 60, "exec probes of each container for working; a keeper has its final size after about 40")
 	flag.Parse()
 
 	names := strings.Split(*chosen, ",")
