@@ -271,6 +271,30 @@ func TestStartWhileAnExitIsBeingRecorded(t *testing.T) {
 	assert.Equal(t, []string{"create", "exit", "delete"}, story(eventsOf(f, "victim")))
 }
 
+// The runtime knows a container only by its ID, so a command that outlived its server could kill the wrong one.
+func TestStalledKillOfACrashedServerSparesTheNextContainer(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	// The pod keeps its keeper, whose end would take the command with it.
+	f.Run(harness.Container{ID: "pod", Pod: "pod", Steps: "pause"}, nil)
+	repair := sabotageRuntime(f, "kill", awaitShared("release"))
+	first := f.Run(harness.Container{ID: "victim", Pod: "pod", Steps: "await go exit 42", Spec: sharedPids}, nil)
+	f.Must(f.Trigger("go"))
+	f.AwaitMark("sabotaged")
+	stalled := sharedPid(f, "pid")
+	repair()
+	crashServer(f)
+	requireExit(f, first, 42)
+
+	container, err := f.Client.LoadContainer(f.Ctx, "victim")
+	f.Must(err)
+	second, err := container.NewTask(f.Ctx, cio.NullIO)
+	f.Must(err)
+	f.Must(f.Trigger("release"))
+	f.Must(f.AwaitEnd(f.Ctx, stalled))
+	f.Must(second.Start(f.Ctx))
+	requireExit(f, second, 42)
+}
+
 // The next Resume succeeds.
 func TestResumeThatThawsAndThenStalls(t *testing.T) {
 	f := parallelNode(t, harness.Options{})

@@ -34,6 +34,7 @@ type link struct {
 	conn   *os.File
 	sender *wire.Sender
 	dir    rendezvous.Inode // of the directory that had the socket
+	ended  chan struct{}    // closed when the connection has ended
 
 	// Guarded by the keeper's mutex.
 	pid    int   // zero until Welcome
@@ -125,7 +126,7 @@ func (k *keeper) cutLink(l *link, reason error) {
 func (k *keeper) attach(l *link) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.link = l
+	k.link, l.ended = l, make(chan struct{})
 	k.report(&k.hello)
 	for key, value := range k.records {
 		k.report(&wire.Record{Key: key, Value: value})
@@ -148,6 +149,7 @@ func (k *keeper) detach(l *link) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.link = nil
+	close(l.ended)
 	l.timer.Stop()
 	if l.pid != 0 {
 		for _, c := range k.calls {

@@ -63,7 +63,12 @@ func (k *keeper) handleOrder(l *link, frame wire.Frame) {
 	var result wire.Result
 	switch m := frame.Message.(type) {
 	case *wire.Run:
-		k.once(m.Call, m.Step, reply, func(cancel <-chan struct{}) wire.Result { return k.runPlain(m, cancel) })
+		k.once(m.Call, m.Step, reply, func(cancel <-chan struct{}) wire.Result {
+			if m.EndsWithServer {
+				cancel = l.ended
+			}
+			return k.runPlain(m, cancel)
+		})
 		return
 	case *wire.Launch:
 		k.once(m.Run.Call, m.Run.Step, reply, func(cancel <-chan struct{}) wire.Result { return k.launch(m, cancel) })

@@ -60,11 +60,13 @@ type Run struct {
 	Dir     string
 	LogFile string        // read into the result, then removed
 	Timeout time.Duration // zero for none
+	// EndsWithServer has the command killed when the connection ends. It is for a Run with no Call. Since version 5.
+	EndsWithServer bool
 }
 
 func (*Run) kind() uint8 { return kindRun }
 func (m *Run) fields() fieldList {
-	return fieldList{1: &m.Call, 2: &m.Step, 3: &m.Path, 4: &m.Args, 5: &m.Dir, 6: &m.LogFile, 7: &m.Timeout}
+	return fieldList{1: &m.Call, 2: &m.Step, 3: &m.Path, 4: &m.Args, 5: &m.Dir, 6: &m.LogFile, 7: &m.Timeout, 8: &m.EndsWithServer}
 }
 
 // Launch runs a command that leaves a process behind, and adopts that process.

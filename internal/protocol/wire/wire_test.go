@@ -88,6 +88,7 @@ var version5 = []Message{
 	&CheckShutdown{InUnit: true},
 	&Launch{Pin: "/l"},
 	&Launch{SpecFile: "/s", Spec: []byte("{}")},
+	&Run{EndsWithServer: true},
 }
 
 func decode(b []byte) (Frame, error) { return ReadFrame(bufio.NewReader(bytes.NewReader(b))) }

@@ -72,7 +72,8 @@ func (t *task) step(r *replay.Request, name, verb string, m wire.Message) (*wire
 }
 
 // runUnasked runs a command that no client has asked for, and that may be repeated. The keeper kills it after
-// timeouts.CleanUp, since it could otherwise reach the next container of this ID. Only delete is left to finish, for the sake of its hooks.
+// timeouts.CleanUp, or when this server dies, since it could otherwise reach the next container of this ID.
+// Only delete is left to finish, for the sake of its hooks.
 func (t *task) runUnasked(j *replay.Job, command runtime.Command) (*wire.Result, error) {
 	j = j.Detached()
 	found := t.inspect(j)
@@ -80,8 +81,9 @@ func (t *task) runUnasked(j *replay.Job, command runtime.Command) (*wire.Result,
 		return nil, fmt.Errorf("the ID may be another container's by now: %w", errdefs.ErrNotFound)
 	}
 	run, wait := t.runOf(found.Runtime, command), timeouts.CleanUp+timeouts.Stuck
-	if run.Timeout = timeouts.CleanUp; command.Verb == "delete" {
-		run.Timeout, wait = timeouts.Leftover, timeouts.CleanUp
+	run.Timeout, run.EndsWithServer = timeouts.CleanUp, true
+	if command.Verb == "delete" {
+		run.Timeout, run.EndsWithServer, wait = timeouts.Leftover, false, timeouts.CleanUp
 	}
 	point := "runtime.own-" + command.Verb
 	failpoint.ReachFor(t.ID, point+".before")

@@ -18,6 +18,9 @@ import (
 // writesSpecs is the first version of the protocol whose keepers write an exec's spec.
 const writesSpecs = 5
 
+// endsRunsWithServer is the first version of the protocol whose keepers kill a command when its server has gone.
+const endsRunsWithServer = 5
+
 // removesTemporaryFiles is the first version of the protocol whose keepers clean up after a launch.
 const removesTemporaryFiles = 4
 
@@ -31,6 +34,8 @@ type keeper struct {
 	calls     []*call // those not answered, oldest first
 	lastCall  uint64
 	processes map[string]*child
+
+	endingWithLink []*command
 
 	spooled       int64
 	socketRemoved bool
@@ -123,7 +128,10 @@ func (k *keeper) disconnect() {
 			c.Crashes++
 		}
 	}
-	k.link = nil
+	for _, c := range k.endingWithLink {
+		c.kill()
+	}
+	k.link, k.endingWithLink = nil, nil
 	k.w.after(cmp.Or(k.w.script.serverAway, k.w.between(time.Millisecond, time.Second)), k.connect)
 }
 

@@ -57,10 +57,12 @@ func (w *world) startCommand(m *wire.Run, done func(wire.Result)) *command {
 	if m.Timeout > 0 {
 		w.after(m.Timeout, c.kill)
 	}
-	// A known limit: no server can end the clean-up command of one that has died. Until
-	// its timeout it could reach the next container of its ID, which the model leaves out.
-	orderedBy := w.keeper.link
-	orphaned := func() bool { return c.unasked && orderedBy.closed }
+	// Earlier keepers let the command run until its timeout. The model leaves out that it could then reach the next container of its ID.
+	predatesEnding, orderedBy := w.keeper.protocol < endsRunsWithServer, w.keeper.link
+	orphaned := func() bool { return predatesEnding && c.unasked && orderedBy.closed }
+	if m.EndsWithServer && !predatesEnding {
+		w.keeper.endingWithLink = append(w.keeper.endingWithLink, c)
+	}
 	late, hooksLate := w.script.stall(c.args[0])
 	c.phase(late, func() {
 		// The pod leaves start and delete to finish, on the premise that what takes long is their hooks.
