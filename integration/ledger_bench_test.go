@@ -60,9 +60,9 @@ func BenchmarkLargeLedger(b *testing.B) {
 	}
 }
 
-// BenchmarkCrashLoop times the programs that need a container's latest run, with and without a month of earlier ones.
+// BenchmarkCrashLoop times the programs that need a container's latest run, after no earlier ones, a month of them, and ten months.
 func BenchmarkCrashLoop(b *testing.B) {
-	for _, earlier := range []int{0, 43_000} {
+	for _, earlier := range []int{0, 43_000, 430_000} {
 		b.Run(fmt.Sprint("earlier=", earlier), func(b *testing.B) {
 			f := harness.New(b, harness.Options{})
 			task := f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil)

@@ -70,6 +70,8 @@ func BenchmarkFullNode(b *testing.B) {
 			b.Run(end+"/"+runtime, func(b *testing.B) {
 				b.Setenv("SANDBOX_TEST_RUNTIME", runtime)
 				n := kubenode.NewCRI(b, harness.Options{})
+				// Under the stock shim, containerd can need over a minute to start. Its own time limits are already set.
+				b.Setenv("SANDBOX_TEST_SLOWDOWN", "10")
 				ids := endFullNodeInAnOutage(n, 10*time.Second)
 				if end == "reboot" {
 					n.Must(n.Reboot())
