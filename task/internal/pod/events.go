@@ -77,11 +77,14 @@ func (t *task) flushEvents(j *replay.Job) {
 // maxEventsAhead is a tenth of what the outbox keeps for a task.
 const maxEventsAhead = 1000
 
-// keepPaceWithEvents slows a caller that makes events faster than containerd takes them. It does not wait for a containerd that takes none.
-func (p *Pod) keepPaceWithEvents(j *replay.Job) {
-	if p.undelivered > maxEventsAhead && p.ports.Clock.Uptime() < p.lastDelivery.Add(timeouts.Stuck) {
-		j.Sleep(timeouts.Poll)
+// keepPaceWithEvents slows a caller that makes events faster than containerd takes them. It does not wait
+// for a containerd that takes none, until the outbox begins to drop events. It fails if the caller's time runs out.
+func (p *Pod) keepPaceWithEvents(j *replay.Job) error {
+	if p.undelivered <= maxEventsAhead || p.ports.Clock.Uptime() >= p.lastDelivery.Add(timeouts.Stuck) {
+		return nil
 	}
+	j.Sleep(timeouts.Poll)
+	return j.Err()
 }
 
 // A reminder is an exit event that stays in the keeper until its client has collected the exit.

@@ -24,7 +24,9 @@ func (p *Pod) exec(r *replay.Request, m *api.ExecProcessRequest) (proto.Message,
 	if err := identifiers.Validate(m.GetExecID()); err != nil {
 		return nil, fmt.Errorf("exec ID: %w", err)
 	}
-	p.keepPaceWithEvents(r.Job)
+	if err := p.keepPaceWithEvents(r.Job); err != nil {
+		return nil, err
+	}
 	init, err := p.find(taskapi.Address{ID: m.GetID()})
 	if err != nil {
 		return nil, err

@@ -59,3 +59,17 @@ func TestAnInitThatIsMadeLateGoesWithItsCreate(t *testing.T) {
 		})
 	}
 }
+
+// The keeper's result comes after the server has given the Pause up, so only a replay sees that it had succeeded.
+func TestAPauseThatWasUndoneDoesNotSucceedInItsReplay(t *testing.T) {
+	atEveryCrashPoint(t, func(w *world, _ *run) {
+		w.script = script{slowVerb: "pause", keeperLate: 10 * time.Second, interruptLate: 10 * time.Second}
+	}, func(w *world, r *run) {
+		w.requestWithin(time.Second, r.init, "Pause", &api.PauseRequest{ID: r.id})
+		w.await(r, 0, func() bool { return r.pending == 0 })
+		w.script.stepsToCrash = 0
+		if frozen := r.frozen; !frozen && w.request(r.init, "Resume", &api.ResumeRequest{ID: r.id}) == codes.OK {
+			w.failf("%s counts as paused, but runs", r.runID)
+		}
+	})
+}
