@@ -64,7 +64,8 @@ func BenchmarkLargeLedger(b *testing.B) {
 func BenchmarkCrashLoop(b *testing.B) {
 	for _, earlier := range []int{0, 43_000, 430_000} {
 		b.Run(fmt.Sprint("earlier=", earlier), func(b *testing.B) {
-			f := harness.New(b, harness.Options{})
+			b.Setenv("SANDBOX_TEST_SLOWDOWN", "30") // A sweep may outlast the usual patience.
+			f := harness.New(b, harness.Options{Settings: "ledger_max_runs = 500000"})
 			task := f.Run(harness.Container{ID: "job", Steps: "exit 42"}, nil)
 			f.Wait(task)
 			record := f.Record("job")

@@ -51,20 +51,20 @@ func onlyID(reference string, ids []string) (string, error) {
 	return ids[0], nil
 }
 
-// findRuns returns the query for what a reference is in the ledger, and its runs: an ID, or else a name, or else an ID's prefix.
+// findRuns returns the query for what a reference is in the ledger, and its latest runs: an ID, or else a name, or else an ID's prefix.
 func findRuns(dir ledgerfile.Dir, in lookup, reference string) (ledgerscan.Query, []*ledgerfile.Record, error) {
 	all := ledgerscan.Query{Namespace: in.namespace, StartFailures: true}
 	byID, byName, byPrefix := all, all, all
 	byID.ID, byName.Name, byPrefix.IDPrefix = reference, reference, reference
 	for _, query := range []ledgerscan.Query{byID, byName} {
-		if runs, err := runsOf(dir, query); err != nil || len(runs) > 0 {
+		if runs, err := latestRuns(dir, query); err != nil || len(runs) > 0 {
 			return query, runs, err
 		}
 	}
 	if !in.asPrefix {
 		return all, nil, nil
 	}
-	runs, err := runsOf(dir, byPrefix)
+	runs, err := latestRuns(dir, byPrefix)
 	var ids []string
 	if runs = slices.DeleteFunc(runs, func(r *ledgerfile.Record) bool { return !abbreviates(reference, r.ID, r.Name) }); len(runs) == 0 {
 		return all, nil, err
@@ -76,8 +76,10 @@ func findRuns(dir ledgerfile.Dir, in lookup, reference string) (ledgerscan.Query
 	return byID, runs, err
 }
 
-// runsOf returns runs in order of creation. Those whose records cannot be read come last, with nothing but their ID.
-func runsOf(dir ledgerfile.Dir, query ledgerscan.Query) ([]*ledgerfile.Record, error) {
+// latestRuns returns each ID's last run and perhaps earlier ones, in order of creation.
+// Those whose records cannot be read come last, with nothing but their ID.
+func latestRuns(dir ledgerfile.Dir, query ledgerscan.Query) ([]*ledgerfile.Record, error) {
+	query.Latest = true
 	var unreadable []*ledgerfile.Record
 	reader, err := ledgerscan.New(dir, query, func(k ledgerfile.Key, _ string, _ error) {
 		unreadable = append(unreadable, &ledgerfile.Record{ID: k.ID})

@@ -73,6 +73,28 @@ func (d Dir) LatestRunsOf(namespace, id, runID string) ([]Key, error) {
 	})
 }
 
+// LatestAmong leaves out the runs that are known to have had a later one, except those of an ID that would keep none.
+func (d Dir) LatestAmong(keys []Key) []Key {
+	type container struct{ namespace, id string }
+	indexes, kept := map[Shard]*Index{}, map[container]bool{}
+	isSuperseded := func(k Key) bool {
+		shard := d.ShardOf(k.Namespace, k.ID)
+		if indexes[shard] == nil {
+			indexes[shard] = new(shard.ReadSuperseded())
+		}
+		return indexes[shard].Find([]byte(k.ID+separator+k.RunID)) != nil
+	}
+	var latest, earlier []Key
+	for _, k := range keys {
+		if isSuperseded(k) {
+			earlier = append(earlier, k)
+		} else {
+			latest, kept[container{k.Namespace, k.ID}] = append(latest, k), true
+		}
+	}
+	return append(latest, slices.DeleteFunc(earlier, func(k Key) bool { return kept[container{k.Namespace, k.ID}] })...)
+}
+
 // RunsWithPrefix lists the runs whose ID starts with prefix.
 func (d Dir) RunsWithPrefix(namespace, prefix string) ([]Key, error) {
 	return d.runs(namespace, hexDigits, prefix, Shard.EachName)

@@ -17,7 +17,7 @@ type Query struct {
 	StartFailures bool
 	// Restarts sets Restarted in the runs. For a pod's stopped container, that means reading the namespace's later runs.
 	Restarts bool
-	// Latest lets All leave out the runs of ID that a later one has followed, apart from the run AlsoRun.
+	// Latest lets All leave out the runs that a later one of their ID has followed, apart from ID's run AlsoRun.
 	Latest  bool
 	AlsoRun string
 }
@@ -33,6 +33,9 @@ func (q Query) keys(dir ledgerfile.Dir) (keys []ledgerfile.Key, err error) {
 		keys, err = dir.RunsNamed(q.Namespace, q.Name)
 	default:
 		keys, err = dir.RunsWithPrefix(q.Namespace, q.IDPrefix)
+	}
+	if q.ID == "" && q.Latest {
+		keys = dir.LatestAmong(keys)
 	}
 	return slices.DeleteFunc(keys, func(k ledgerfile.Key) bool { return !q.matchesKey(k) }), err
 }
