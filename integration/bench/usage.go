@@ -13,7 +13,8 @@ import (
 	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
-	"golang.org/x/sys/unix"
+
+	"github.com/sandboxshim/sandboxshim/internal/sys/proc"
 )
 
 const (
@@ -112,15 +113,13 @@ func (s *subject) probeCPU(ctx context.Context) (float64, error) {
 	return milliseconds(after-before) / probesPerSample, err
 }
 
-// cpuTime adds up the CPU clocks of processes, which count threads that have ended, but no children.
 func cpuTime(pids []int) (total time.Duration, _ error) {
 	for _, pid := range pids {
-		clock := int32(^pid<<3 | 2) // what clock_getcpuclockid(3) gives
-		var used unix.Timespec
-		if err := unix.ClockGettime(clock, &used); err != nil {
-			return 0, fmt.Errorf("read the CPU clock of process %d: %w", pid, err)
+		used, err := proc.CPUTime(pid)
+		if err != nil {
+			return 0, err
 		}
-		total += time.Duration(used.Nano())
+		total += used
 	}
 	return total, nil
 }

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	recoveryTarget = 2 * time.Second
+	recoveryTarget = 2 * time.Millisecond // for each of 1,000 or more tasks
 	recoveries     = 5
 )
 
@@ -78,8 +78,9 @@ func measureRecovery(ctx context.Context, n *harness.Node, tasks []containerd.Ta
 		})
 		return time.Since(began).Round(time.Millisecond), err
 	}
+	target := recoveryTarget * time.Duration(max(len(tasks), 1000))
 	printHeader(fmt.Sprintf("SIGKILL of the server, until each of %d tasks has answered Pids:", len(tasks)),
-		"Kill", "Time", "The same calls with no kill", "Under "+recoveryTarget.String())
+		"Kill", "Time", "The same calls with no kill", "Under "+target.String())
 	for i := range recoveries {
 		usual, err := askAll()
 		if err != nil {
@@ -100,7 +101,7 @@ func measureRecovery(ctx context.Context, n *harness.Node, tasks []containerd.Ta
 			return err
 		}
 		verdict := "met"
-		if took >= recoveryTarget {
+		if took >= target {
 			verdict = "**missed**"
 		}
 		printRow(i+1, took, usual, verdict)

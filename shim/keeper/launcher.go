@@ -175,11 +175,9 @@ func awaitExit(pid int) {
 		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
 		return n > 0
 	}
-	began := time.Now()
-	checks := limits.ServerExit()
-	for time.Since(began) < checks.Longest() {
-		_ = pidfd.SetReadDeadline(began.Add(checks.Next()))
-		if err := raw.Read(exited); !errors.Is(err, os.ErrDeadlineExceeded) || proc.Threads(pid).Stuck() {
+	for checks := limits.ServerExit(); ; {
+		_ = pidfd.SetReadDeadline(time.Now().Add(checks.Next()))
+		if err := raw.Read(exited); !errors.Is(err, os.ErrDeadlineExceeded) || !proc.Threads(pid).Runnable() {
 			return
 		}
 	}

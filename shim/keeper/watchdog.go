@@ -3,6 +3,7 @@ package keeper
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -24,10 +25,15 @@ type watchdog struct {
 	pongWanted  bool // the server owes a Pong, if nothing else
 	// The ID of the latest call when the last Ping was sent, and when the last answered one was.
 	callAtPing, callAtPong uint64
+
+	// These two need no mutex.
+	hasPonged atomic.Bool
+	serverCPU atomic.Int64 // the time.Duration that the server had used at the last look
 }
 
 func (w *watchdog) handlePong() {
 	w.callAtPong, w.pingPending, w.pongWanted = w.callAtPing, false, false
+	w.hasPonged.Store(true)
 }
 
 // checkServer makes sure that the server is alive, although nothing is asked of it.
@@ -85,6 +91,22 @@ func (k *keeper) awaitsServer() bool {
 	return k.link.pid == 0 || k.link.pongWanted
 }
 
+// cpuAtWork is far more than the timers of a sleeping server use between two looks.
+const cpuAtWork = 100 * time.Millisecond
+
+// mayBeCatchingUp reports whether a server that has yet to answer its first Ping may be busy restoring other pods.
+//
+// It avoids a look at each of the server's threads. When thousands of keepers do that at once, they
+// starve the server, and one of them is bound to miss the thread that runs and kill a healthy server.
+func (w *watchdog) mayBeCatchingUp(pid, beats int) bool {
+	if w.hasPonged.Load() || beats >= limits.BusyBeats {
+		return false
+	}
+	used, _ := proc.CPUTime(pid)
+	before := time.Duration(w.serverCPU.Swap(int64(used)))
+	return (beats < limits.AsleepBeats || used-before > cpuAtWork) && proc.Live(pid)
+}
+
 // replaceIfHung judges a server that has been silent for some beats. The pid is
 // zero if the server has not sent Welcome.
 func (k *keeper) replaceIfHung(l *link, pid, beats int) {
@@ -95,6 +117,9 @@ func (k *keeper) replaceIfHung(l *link, pid, beats int) {
 			k.cutLink(l, errors.New("its directory has been replaced")) // The pid is another server's.
 			return
 		}
+	}
+	if !isSuccessor && l.mayBeCatchingUp(pid, beats) {
+		return
 	}
 	states := proc.Threads(pid)
 	dead := errors.Is(unix.Kill(pid, 0), unix.ESRCH) || proc.Dying(pid) && !states.Runnable()

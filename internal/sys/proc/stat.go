@@ -7,6 +7,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -60,6 +61,25 @@ func Dying(pid int) bool {
 	return s.exiting || s.killed
 }
 
+// Live reports whether a process exists, and is neither dying nor stopped by a signal. It goes by the main thread.
+func Live(pid int) bool {
+	s, err := readStat(Path(pid, "stat"))
+	return err == nil && !s.exiting && !s.killed && s.state != "T"
+}
+
+// CPUTime returns what a process has used so far. It counts threads that have ended, but no children.
+func CPUTime(pid int) (time.Duration, error) {
+	if pid <= 0 { // Zero would mean the caller.
+		return 0, ErrGone
+	}
+	clock := int32(^pid<<3 | 2) // what clock_getcpuclockid(3) gives
+	var used unix.Timespec
+	if err := unix.ClockGettime(clock, &used); err != nil {
+		return 0, fmt.Errorf("read the CPU clock of process %d: %w", pid, err)
+	}
+	return time.Duration(used.Nano()), nil
+}
+
 // ThreadStates has a letter for each thread of a process, as ps shows it.
 type ThreadStates string
 
@@ -78,6 +98,3 @@ func (s ThreadStates) Runnable() bool { return strings.Contains(string(s), "R") 
 
 // Stopped reports whether a signal has stopped the process.
 func (s ThreadStates) Stopped() bool { return strings.Contains(string(s), "T") }
-
-// Stuck reports whether the process waits in the kernel, where no signal reaches it.
-func (s ThreadStates) Stuck() bool { return strings.Contains(string(s), "D") && !s.Runnable() }

@@ -55,9 +55,9 @@ func ServerStarts() backoff.Pauses { return backoff.New(2*time.Millisecond, time
 // as it does after a panic. State's 2 s leave room for several.
 func Reconnects() backoff.Pauses { return backoff.New(2*time.Millisecond, 250*time.Millisecond) }
 
-// ServerExit returns the times at which to check whether a dying server is stuck in the kernel. It has until
-// the last to release its lock. A thousand keepers that tried for the lock meanwhile would starve it of CPU.
-func ServerExit() backoff.Pauses { return backoff.New(100*time.Millisecond, time.Second) }
+// ServerExit returns the pauses between checks whether a dying server is stuck in the kernel. Thousands of
+// keepers that checked sooner, or tried for its lock, would starve it of the CPU that it needs to release that.
+func ServerExit() backoff.Pauses { return backoff.New(StoppedBeats*Heartbeat, BusyBeats*Heartbeat) }
 
 // Child processes.
 const (
