@@ -175,7 +175,7 @@ func awaitExit(pid int) {
 		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
 		return n > 0
 	}
-	for checks := limits.ServerExit(); ; {
+	for checks, began := limits.ServerExit(), time.Now(); time.Since(began) < checks.Longest(); {
 		_ = pidfd.SetReadDeadline(time.Now().Add(checks.Next()))
 		if err := raw.Read(exited); !errors.Is(err, os.ErrDeadlineExceeded) || !proc.Threads(pid).Runnable() {
 			return

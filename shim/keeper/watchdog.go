@@ -27,13 +27,13 @@ type watchdog struct {
 	callAtPing, callAtPong uint64
 
 	// These two need no mutex.
-	hasPonged atomic.Bool
+	caughtUp  atomic.Bool  // the server has answered a Ping, or has owed nothing at a beat
 	serverCPU atomic.Int64 // the time.Duration that the server had used at the last look
 }
 
 func (w *watchdog) handlePong() {
 	w.callAtPong, w.pingPending, w.pongWanted = w.callAtPing, false, false
-	w.hasPonged.Store(true)
+	w.caughtUp.Store(true)
 }
 
 // checkServer makes sure that the server is alive, although nothing is asked of it.
@@ -63,6 +63,7 @@ func (k *keeper) heartbeat(l *link) {
 	l.timerSet = false
 	if k.link != l || !k.awaitsServer() {
 		l.silentBeats = 0
+		l.caughtUp.Store(true)
 		return
 	}
 	k.scheduleHeartbeat(l)
@@ -94,12 +95,12 @@ func (k *keeper) awaitsServer() bool {
 // cpuAtWork is far more than the timers of a sleeping server use between two looks.
 const cpuAtWork = 100 * time.Millisecond
 
-// mayBeCatchingUp reports whether a server that has yet to answer its first Ping may be busy restoring other pods.
+// mayBeCatchingUp reports whether a server that has been behind since the link began may be busy restoring other pods.
 //
 // It avoids a look at each of the server's threads. When thousands of keepers do that at once, they
 // starve the server, and one of them is bound to miss the thread that runs and kill a healthy server.
 func (w *watchdog) mayBeCatchingUp(pid, beats int) bool {
-	if w.hasPonged.Load() || beats >= limits.BusyBeats {
+	if w.caughtUp.Load() || beats >= limits.BusyBeats {
 		return false
 	}
 	used, _ := proc.CPUTime(pid)

@@ -21,8 +21,9 @@ func (p *Pod) pause(r *replay.Request, _ *api.PauseRequest) (proto.Message, erro
 	t := init.task
 	// A success that comes too late is undone too, since an earlier server may have undone it already.
 	if _, err = t.run(r, runtime.Pause(t.ID)); errors.Is(err, replay.ErrInterrupted) || err == nil && r.Err() != nil {
-		_, _ = t.runUnasked(r.Job, runtime.Resume(t.ID))
-		err = cmp.Or(err, r.Err())
+		if _, undoErr := t.runUnasked(r.Job, runtime.Resume(t.ID)); undoErr == nil || runtime.SaysNotPaused(undoErr) {
+			err = cmp.Or(err, r.Err())
+		}
 	}
 	switch {
 	case init.Status != state.Pausing: // It has exited meanwhile, although that may have yet to be settled.
