@@ -5,6 +5,7 @@
 package warmup
 
 import (
+	"maps"
 	"os"
 	"sync"
 	"time"
@@ -19,12 +20,20 @@ const (
 	migrationInterval = 3 * time.Millisecond
 	// startToCgroup is how long after the shim's start command the runtime usually has the container in its cgroup.
 	startToCgroup = 25 * time.Millisecond
+	// lookupLasts is how long the server takes its cgroup to stay the same. Looking it up costs more than the move.
+	lookupLasts = time.Second
 )
 
 var migration struct {
 	sync.Mutex
 	running bool
 	until   time.Time
+}
+
+// lookup belongs to the one goroutine that runs migrate.
+var lookup struct {
+	freezer runtime.Cgroup
+	at      time.Time
 }
 
 // Helps reports false on cgroup v2. There a runtime can clone into a cgroup
@@ -55,12 +64,7 @@ func keepWarm(d time.Duration) {
 
 func migrate() {
 	for {
-		// The freezer, because undoing another's move of us there changes no limit.
-		if ours, err := runtime.CgroupOf(os.Getpid()); err == nil {
-			if path, ok := ours.Controllers["freezer"]; ok {
-				_ = runtime.Cgroup{Controllers: map[string]string{"freezer": path}}.Add(os.Getpid())
-			}
-		}
+		_ = ourFreezer().Add(os.Getpid())
 		migration.Lock()
 		again := time.Now().Before(migration.until)
 		migration.running = again
@@ -70,4 +74,15 @@ func migrate() {
 		}
 		time.Sleep(migrationInterval)
 	}
+}
+
+// ourFreezer returns the server's cgroup in the freezer's hierarchy alone. If somebody
+// has just moved the server, the warm-up undoes that there, which changes no limit.
+func ourFreezer() runtime.Cgroup {
+	if time.Since(lookup.at) > lookupLasts {
+		ours, _ := runtime.CgroupOf(os.Getpid())
+		maps.DeleteFunc(ours.Controllers, func(controller, _ string) bool { return controller != "freezer" })
+		lookup.freezer, lookup.at = ours, time.Now()
+	}
+	return lookup.freezer
 }

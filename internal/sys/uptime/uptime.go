@@ -7,6 +7,7 @@ package uptime
 
 import (
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -18,7 +19,8 @@ type Instant int64
 // Now returns the present.
 func Now() Instant {
 	var now unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // Every supported kernel has this clock.
+	// Every supported kernel has this clock. unix.ClockGettime would wake Go's monitor thread, which costs more than the call.
+	_, _, _ = unix.RawSyscall(unix.SYS_CLOCK_GETTIME, unix.CLOCK_BOOTTIME, uintptr(unsafe.Pointer(&now)), 0)
 	return Instant(now.Nano())
 }
 
