@@ -7,6 +7,7 @@ BENCH ?=
 
 bench: need-root build harness
 	$(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/bench
+	$(KEEPER_ENV) $(GO_BUILD) -ldflags '-s -w' -o $(TEST_BIN)/ ./integration/bench/collector
 	@SANDBOX_TEST_SHIM_DIR=$(CURDIR)/bin $(TEST_BIN)/bench $(BENCH)
 
 bench-scale: need-root build harness

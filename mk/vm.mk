@@ -29,6 +29,7 @@ test-vm-short: need-root need-qemu vm-guest vm-payload
 bench-vm: need-root need-qemu vm-guest vm-payload
 	install -D -t $(VM_PAYLOAD)/libexec/bench $(TEST_BIN)/nodeinit $(TEST_BIN)/workload
 	$(GO_BUILD) -ldflags '-s -w' -o $(VM_PAYLOAD)/libexec/bench/ ./integration/bench
+	$(KEEPER_ENV) $(GO_BUILD) -ldflags '-s -w' -o $(VM_PAYLOAD)/libexec/bench/ ./integration/bench/collector
 	$(vm_disk)
 	SANDBOX_TEST_VM_BENCH='$(VM_BENCH) $(BENCH)' $(vm_test) -tags vm,vmbench -timeout 3h -run '^TestBench$$' ./integration/vm
 

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -148,16 +149,27 @@ func (c Cgroup) Add(pid int) error {
 // Pids lists the processes in the cgroup and below it.
 func (c Cgroup) Pids() ([]uint32, error) { return pidsBelow(c.dir("memory")) }
 
+// Holds reports whether a process is in the cgroup itself, and not below it.
+func (c Cgroup) Holds(pid int) bool {
+	pids, _ := appendPids(nil, c.dir("memory"))
+	return slices.Contains(pids, uint32(pid))
+}
+
 func pidsBelow(root string) (pids []uint32, err error) {
-	err = eachCgroup(root, func(dir string) error {
-		content, err := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
-		for field := range strings.FieldsSeq(string(content)) {
-			if pid, err := strconv.ParseUint(field, 10, 32); err == nil {
-				pids = append(pids, uint32(pid))
-			}
-		}
+	err = eachCgroup(root, func(dir string) (err error) {
+		pids, err = appendPids(pids, dir)
 		return err
 	})
+	return pids, err
+}
+
+func appendPids(pids []uint32, dir string) ([]uint32, error) {
+	content, err := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
+	for field := range strings.FieldsSeq(string(content)) {
+		if pid, err := strconv.ParseUint(field, 10, 32); err == nil {
+			pids = append(pids, uint32(pid))
+		}
+	}
 	return pids, err
 }
 

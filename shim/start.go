@@ -49,9 +49,6 @@ func start(ctx context.Context, in invocation) error {
 }
 
 func provideKeeper(ctx context.Context, in invocation) error {
-	if warmup.Helps() {
-		control.ExpectCreate(in.address)
-	}
 	input, err := readInput()
 	if err != nil {
 		return err
@@ -78,6 +75,9 @@ func provideKeeper(ctx context.Context, in invocation) error {
 	options, err := node.WithOptions(h.options)
 	if err != nil {
 		return refusal.Options.Wrap(err)
+	}
+	if warmup.HelpsCreate(options.BinaryName) {
+		control.ExpectCreate(in.address)
 	}
 
 	in.id = spec.Group(in.id)

@@ -52,17 +52,24 @@ var figures = []figure{
 		name: "busy-kill", title: "Kill to Wait returning, while a neighbour runs `dd conv=fsync`", unit: "ms", samples: 20, target: 1.2,
 		sample: (*subject).busyKill, floor: (*subject).bareFlush, floorTitle: "a flush of one sector", againstFloor: true,
 	},
-	{name: "exec", title: "Exec, Start, Wait and Delete of a process that exits at once", unit: "ms", samples: 200, target: 1, sample: (*subject).exec},
-	{name: "probe", title: "CPU of the shim's own processes for an exec probe", unit: "ms", samples: 9, target: 0.75, sample: (*subject).probeCPU},
+	{
+		name: "exec", title: "Exec, Start, Wait and Delete of a process that exits at once", unit: "ms", samples: 200, target: 1,
+		sample: (*subject).exec, floor: (*subject).bareExec, floorTitle: "runc's exec alone",
+	},
+	{name: "probe", title: "CPU of the shim's own processes for an exec probe", unit: "ms", samples: 21, target: 0.75, sample: (*subject).probeCPU},
 	{
 		name: "stdout", title: "{output} MiB through stdout, first byte to last", unit: "ms", samples: 15, target: 0.55,
 		sample: (*subject).stdout, floor: (*subject).barePipe, floorTitle: "a bare pipe",
 	},
 	{name: "state", title: "State", unit: "ms", samples: 3000, target: 1.25, sample: (*subject).state},
-	{name: "memory", title: "PSS for each of {containers} idle containers", unit: "KiB", samples: 5, target: 0.24, crowded: true, sample: (*subject).memory},
+	{
+		name: "memory", title: "PSS for each of {containers} idle containers", unit: "KiB", samples: 5, target: 0.24, crowded: true,
+		sample: (*subject).memory, floor: bareGo(0), floorTitle: "an empty Go program",
+	},
 	{
 		name: "working", title: "PSS for each of {containers} containers after {stats} Stats calls and {probes} exec probes each",
 		unit: "KiB", samples: 5, target: 0.28, crowded: true, sample: (*subject).workingMemory,
+		floor: bareGo(10), floorTitle: "an empty Go program after 10 garbage collections",
 	},
 	{
 		name: "recovery", title: "SIGKILL of the server to an answer to Stats, with {containers} tasks", unit: "ms", samples: 20, target: 250,

@@ -58,6 +58,11 @@ func (s *subject) memory(context.Context) (float64, error) {
 	if err != nil {
 		return 0, err
 	}
+	return s.pssForEach(pids)
+}
+
+// pssForEach divides the processes' PSS among the containers.
+func (s *subject) pssForEach(pids []int) (float64, error) {
 	total := 0
 	for _, pid := range pids {
 		rollup, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", pid))

@@ -1,4 +1,4 @@
-// Package warmup saves a new process the 10 to 20 ms that its move into a cgroup takes on cgroup v1.
+// Package warmup saves a new process the 10 to 20 ms that its move into a cgroup takes.
 //
 // The first move after a pause waits for an RCU grace period, and moves that follow it closely
 // do not. So the server moves to where it already is, and the period passes while the runtime starts.
@@ -7,6 +7,7 @@ package warmup
 import (
 	"maps"
 	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
@@ -20,8 +21,8 @@ const (
 	migrationInterval = 3 * time.Millisecond
 	// startToCgroup is how long after the shim's start command the runtime usually has the container in its cgroup.
 	startToCgroup = 25 * time.Millisecond
-	// lookupLasts is how long the server takes its cgroup to stay the same. Looking it up costs more than the move.
-	lookupLasts = time.Second
+	// freezerLookupLasts is how long the server takes its freezer to stay the same. Looking that up costs more than the move.
+	freezerLookupLasts = time.Second
 )
 
 var migration struct {
@@ -30,27 +31,31 @@ var migration struct {
 	until   time.Time
 }
 
-// lookup belongs to the one goroutine that runs migrate.
-var lookup struct {
-	freezer runtime.Cgroup
-	at      time.Time
+// HelpsCreate reports whether the runtime of this name or path moves a new container into its
+// cgroup. On cgroup v2 crun can clone it there without the wait, and would only queue behind a move of ours.
+func HelpsCreate(binary string) bool {
+	return cgroups.Mode() != cgroups.Unified || filepath.Base(binary) != "crun"
 }
-
-// Helps reports false on cgroup v2. There a runtime can clone into a cgroup
-// without the wait, and would only queue behind a move of ours.
-func Helps() bool { return cgroups.Mode() != cgroups.Unified }
-
-// ForLaunch says that the runtime is about to start a process.
-func ForLaunch() { keepWarm(0) }
 
 // ForNewTask says that containerd has run the shim's start command, and is about to call Create.
 func ForNewTask() { keepWarm(startToCgroup) }
 
+// ForCreate says that a runtime is about to create a container.
+func ForCreate(binary string) {
+	if HelpsCreate(binary) {
+		keepWarm(0)
+	}
+}
+
+// ForExec says that a runtime is about to start an exec. On cgroup v2, runc too clones that into its cgroup.
+func ForExec() {
+	if cgroups.Mode() != cgroups.Unified {
+		keepWarm(0)
+	}
+}
+
 // keepWarm moves at least once, and again until the time is up.
 func keepWarm(d time.Duration) {
-	if !Helps() {
-		return
-	}
 	migration.Lock()
 	defer migration.Unlock()
 	if until := time.Now().Add(d); until.After(migration.until) {
@@ -64,7 +69,7 @@ func keepWarm(d time.Duration) {
 
 func migrate() {
 	for {
-		_ = ourFreezer().Add(os.Getpid())
+		_ = destination().Add(os.Getpid())
 		migration.Lock()
 		again := time.Now().Before(migration.until)
 		migration.running = again
@@ -76,13 +81,26 @@ func migrate() {
 	}
 }
 
-// ourFreezer returns the server's cgroup in the freezer's hierarchy alone. If somebody
-// has just moved the server, the warm-up undoes that there, which changes no limit.
-func ourFreezer() runtime.Cgroup {
-	if time.Since(lookup.at) > lookupLasts {
+// freezer belongs to the one goroutine that runs migrate.
+var freezer struct {
+	cgroup   runtime.Cgroup
+	lookedUp time.Time
+}
+
+// destination returns where the server is, or the zero value if that is not certain. On cgroup v1
+// it takes the freezer's hierarchy alone, because undoing another's move of us there changes no limit.
+func destination() runtime.Cgroup {
+	if cgroups.Mode() == cgroups.Unified {
+		// A container may have mounted another part of the hierarchy than its cgroup namespace shows.
+		if ours, err := runtime.CgroupOf(os.Getpid()); err == nil && ours.Holds(os.Getpid()) {
+			return ours
+		}
+		return runtime.Cgroup{}
+	}
+	if time.Since(freezer.lookedUp) > freezerLookupLasts {
 		ours, _ := runtime.CgroupOf(os.Getpid())
 		maps.DeleteFunc(ours.Controllers, func(controller, _ string) bool { return controller != "freezer" })
-		lookup.freezer, lookup.at = ours, time.Now()
+		freezer.cgroup, freezer.lookedUp = ours, time.Now()
 	}
-	return lookup.freezer
+	return freezer.cgroup
 }

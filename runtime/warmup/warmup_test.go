@@ -21,25 +21,31 @@ func migrating() bool {
 	return migration.running
 }
 
-// The move changes nothing, so it shows only as a write to the cgroup's list of processes.
-func TestWarmUpMovesToWhereItIs(t *testing.T) {
-	if cgroups.Mode() == cgroups.Unified {
-		ForLaunch()
-		require.False(t, migrating(), "cgroup v2 needs no move")
-		return
-	}
+// joinNewCgroup moves the test's process into a cgroup that nothing else writes to, and returns its directory.
+func joinNewCgroup(t *testing.T) string {
 	original, err := runtime.CgroupOf(os.Getpid())
 	require.NoError(t, err)
-	dir, err := os.MkdirTemp(filepath.Join("/sys/fs/cgroup/freezer", original.Controllers["freezer"]), "sandbox-test-")
-	require.NoError(t, err, "this test needs root")
-	freezer := func(path string) runtime.Cgroup {
-		return runtime.Cgroup{Controllers: map[string]string{"freezer": path}}
+	// On cgroup v2 a cgroup that has processes may have no children with controllers.
+	parent, back := "/sys/fs/cgroup", filepath.Join("/sys/fs/cgroup", original.Unified)
+	if cgroups.Mode() != cgroups.Unified {
+		parent = filepath.Join("/sys/fs/cgroup/freezer", original.Controllers["freezer"])
+		back = parent
 	}
+	dir, err := os.MkdirTemp(parent, "sandbox-test-")
+	require.NoError(t, err, "this test needs root")
+	join := func(dir string) { require.NoError(t, os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0)) }
 	t.Cleanup(func() {
-		require.NoError(t, freezer(original.Controllers["freezer"]).Add(os.Getpid()))
+		join(back)
 		require.NoError(t, os.Remove(dir))
 	})
-	require.NoError(t, freezer(filepath.Join(original.Controllers["freezer"], filepath.Base(dir))).Add(os.Getpid()))
+	join(dir)
+	freezer.lookedUp = time.Time{}
+	return dir
+}
+
+// The move changes nothing, so it shows only as a write to the cgroup's list of processes.
+func TestWarmUpMovesToWhereItIs(t *testing.T) {
+	dir := joinNewCgroup(t)
 	before, err := runtime.CgroupOf(os.Getpid())
 	require.NoError(t, err)
 
@@ -53,11 +59,20 @@ func TestWarmUpMovesToWhereItIs(t *testing.T) {
 		require.ErrorIs(t, written.Err(), context.Canceled, "no move was made")
 	}
 	awaitEnd := func() { require.Eventually(t, func() bool { return !migrating() }, time.Minute, time.Millisecond) }
-	awaitMove(ForLaunch)
+	awaitMove(func() { ForCreate("/usr/bin/runc") })
 	awaitEnd()
+	for _, clonesOnV2 := range []func(){ForExec, func() { ForCreate("/usr/bin/crun") }} {
+		if cgroups.Mode() == cgroups.Unified {
+			clonesOnV2()
+			require.False(t, migrating())
+		} else {
+			awaitMove(clonesOnV2)
+			awaitEnd()
+		}
+	}
 
 	keepWarm(time.Hour)
-	ForLaunch() // does not cut that short
+	ForCreate("runc") // does not cut that short
 	for range 3 {
 		awaitMove(func() {})
 	}

@@ -91,6 +91,8 @@ const (
 	// Upkeep keeps the ledger's upkeep, and the check of a stopped task's bundle, off
 	// the path of the request that prompts it. It also lets many deletions share one upkeep.
 	Upkeep = time.Second
+	// WorkerIdle is how long after its last operation the disk worker gives its spare memory back.
+	WorkerIdle = time.Second
 )
 
 // A lost keeper.

@@ -10,10 +10,12 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandboxshim/sandboxshim/internal/protocol/wire"
+	"github.com/sandboxshim/sandboxshim/internal/server/timeouts"
 	"github.com/sandboxshim/sandboxshim/internal/sys/unixsock"
 	"github.com/sandboxshim/sandboxshim/task/internal/state"
 )
@@ -82,6 +84,8 @@ func serve(socket *os.File) {
 		sender.Write(func(b []byte) []byte { return append(b, encoded...) })
 	}
 	send(sentReply{})
+	// On most nodes the worker is idle, and Go would keep the pages of its last burst of work.
+	idle := time.AfterFunc(timeouts.WorkerIdle, debug.FreeOSMemory)
 	ledgerSlots := map[string]chan struct{}{}
 	for decoder := json.NewDecoder(socket); ; {
 		var r sentRequest
@@ -99,6 +103,7 @@ func serve(socket *os.File) {
 				defer func() { <-slots }()
 			}
 			send(sentReply{queueName(k.area, r.Task), NewReply(w.perform(k, r.Op, socket))})
+			idle.Reset(timeouts.WorkerIdle)
 		})
 	}
 }

@@ -35,8 +35,11 @@ func (Kernel) Admit() error {
 	return nil
 }
 
-// ExpectLaunch says that the runtime is about to start a process.
-func (Kernel) ExpectLaunch() { warmup.ForLaunch() }
+// ExpectCreate says that the runtime is about to create the task's container.
+func (Kernel) ExpectCreate(t *state.Task) { warmup.ForCreate(t.Runtime.Path) }
+
+// ExpectExec says that the runtime is about to start an exec.
+func (Kernel) ExpectExec() { warmup.ForExec() }
 
 // Identify fills in what can be learned of a task's init only while it lives.
 func (Kernel) Identify(t *state.Task) {

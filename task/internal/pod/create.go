@@ -28,7 +28,6 @@ import (
 )
 
 func (p *Pod) create(r *replay.Request, m *api.CreateTaskRequest) (proto.Message, error) {
-	p.ports.Kernel.ExpectLaunch()
 	init, err := p.begin(r, func() (*process, error) { return p.admitTask(r, m) })
 	if err != nil {
 		p.countRefusal(r, err, refusal.Container)
@@ -108,6 +107,7 @@ func (t *task) build(r *replay.Request, m *api.CreateTaskRequest) (pid uint32, _
 	if _, err := parseOutput(m.GetStdout()); err != nil {
 		return 0, err
 	}
+	t.pod.ports.Kernel.ExpectCreate(&t.Task)
 	found, err := t.prepare(r.Job, mount.FromProto(m.GetRootfs()))
 	if err != nil {
 		return 0, err

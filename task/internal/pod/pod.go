@@ -62,7 +62,8 @@ type Ports struct {
 // Kernel is what a pod asks about containers. Package host documents the methods.
 type Kernel interface {
 	Admit() error
-	ExpectLaunch()
+	ExpectCreate(*state.Task)
+	ExpectExec()
 	Identify(*state.Task)
 	Pids(*state.Task) ([]uint32, error)
 	Stats(*state.Task) (proto.Message, error)

@@ -80,7 +80,7 @@ func (p *Pod) admitStart(r *replay.Request) (*process, error) {
 func (pr *process) startProgram(r *replay.Request) (*wire.Result, error) {
 	switch t := pr.task; {
 	case !pr.isInit():
-		t.pod.ports.Kernel.ExpectLaunch()
+		t.pod.ports.Kernel.ExpectExec()
 		// A keeper that writes the spec also checks the paths, so the disk worker need not.
 		found := t.asCreated()
 		if pr.Spec == "" {

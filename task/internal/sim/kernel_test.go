@@ -190,7 +190,8 @@ func (w *world) oomKill(r *run, victim *process) {
 type kernel struct{ *link }
 
 func (k kernel) Admit() error  { k.step(); return nil }
-func (k kernel) ExpectLaunch() { k.step() }
+func (k kernel) ExpectCreate(*state.Task) { k.step() }
+func (k kernel) ExpectExec()              { k.step() }
 
 // slowStep is a call that a container can make slow, so no other pod may have to wait for it.
 func (k kernel) slowStep() bool {
