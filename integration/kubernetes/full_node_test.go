@@ -83,6 +83,12 @@ func BenchmarkFullNode(b *testing.B) {
 				b.ReportMetric(time.Since(began).Seconds(), "recover-s")
 				n.Up()
 				b.ReportMetric(time.Since(began).Seconds(), "ready-s")
+				for _, p := range n.Processes() {
+					if p.Name == "containerd" {
+						b.ReportMetric(p.CPU.Seconds(), "containerd-cpu-s")
+						b.ReportMetric(p.ChildrensCPU.Seconds(), "shim-commands-cpu-s")
+					}
+				}
 				b.ReportMetric(float64(countOutcomes(n, ids)[realOutcome]), "real-exits")
 				b.ReportMetric(time.Since(began).Seconds(), "outcomes-s")
 				b.ReportMetric(0, "ns/op")

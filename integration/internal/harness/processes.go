@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,6 +23,8 @@ type Process struct {
 	State byte
 	Name  string
 	Args  []string
+	// CPU is what the process has used, and ChildrensCPU what those that it has reaped used.
+	CPU, ChildrensCPU time.Duration
 }
 
 func (p Process) String() string {
@@ -44,6 +47,12 @@ func (n *Node) Process(pid int) (Process, bool) {
 	fields := strings.Fields(stat[end+1:])
 	p := Process{Pid: pid, Name: stat[open+1 : end], State: fields[0][0]}
 	p.Parent, _ = strconv.Atoi(fields[1])
+	cpu := func(user, system string) time.Duration {
+		userTicks, _ := strconv.Atoi(user)
+		systemTicks, _ := strconv.Atoi(system)
+		return time.Duration(userTicks+systemTicks) * 10 * time.Millisecond
+	}
+	p.CPU, p.ChildrensCPU = cpu(fields[11], fields[12]), cpu(fields[13], fields[14])
 	if cmdline, _ := os.ReadFile(n.ProcPath(pid, "cmdline")); len(cmdline) > 0 {
 		p.Args = strings.Split(strings.TrimSuffix(string(cmdline), "\x00"), "\x00")
 	}
