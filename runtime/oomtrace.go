@@ -67,5 +67,6 @@ func (c Cgroup) ParentOOMKills() uint64 {
 	if filepath.Ext(parent) == ".scope" {
 		parent = filepath.Dir(parent)
 	}
-	return Cgroup{Unified: parent}.OOMKills()
+	kills, _ := Cgroup{Unified: parent}.OOMKills()
+	return kills
 }

@@ -68,10 +68,10 @@ func (c Cgroup) Usage(samples []string) Usage {
 	return usage
 }
 
-// OOMKills reads that one figure of Usage.
-func (c Cgroup) OOMKills() uint64 {
-	content, _ := os.ReadFile(c.UsageFiles()[oomFile])
-	return figure(string(content), oomKillsPrefix)
+// OOMKills reads that one figure of Usage, and reports whether it could.
+func (c Cgroup) OOMKills() (kills uint64, ok bool) {
+	content, err := os.ReadFile(c.UsageFiles()[oomFile])
+	return figure(string(content), oomKillsPrefix), err == nil
 }
 
 // ChildOOMKills counts what cgroup v1 leaves out of OOMKills. It counts a kill only in

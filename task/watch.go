@@ -16,7 +16,7 @@ import (
 
 // watchBundle is pod.Ports.WatchBundle. containerd's removal of a bundle begins with a rename.
 func watchBundle(dir bundle.Dir, notify func(gone bool)) (stop func(), err error) {
-	return inotify.Watch(string(dir), unix.IN_MOVE_SELF|unix.IN_DELETE_SELF, func() {
+	return inotify.Watch(string(dir), unix.IN_MOVE_SELF|unix.IN_DELETE_SELF|inotify.End, func() {
 		go func() {
 			_, err := os.Lstat(string(dir))
 			notify(errors.Is(err, os.ErrNotExist))
@@ -29,7 +29,7 @@ func watchBundle(dir bundle.Dir, notify func(gone bool)) (stop func(), err error
 func repairSocket(ctx context.Context, p *pod.Pod, path string) {
 	for repaired := false; ; repaired = true {
 		changed, notify := context.WithCancel(ctx)
-		stop, err := inotify.Watch(path, unix.IN_ATTRIB|unix.IN_MOVE_SELF, notify)
+		stop, err := inotify.Watch(path, unix.IN_ATTRIB|unix.IN_MOVE_SELF|inotify.End, notify)
 		if err == nil {
 			<-changed.Done()
 			stop()

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// alwaysReported are the events that end a watch.
-const alwaysReported = unix.IN_IGNORED | unix.IN_UNMOUNT
+// End is the mask of the events that end a watch with its file.
+const End = unix.IN_IGNORED | unix.IN_UNMOUNT
 
 type watcher struct {
 	mask   uint32
@@ -34,10 +34,9 @@ var (
 	current *instance
 )
 
-// Watch calls notify after each event in mask on the file at path, when the
-// watch ends with its file, and when events were lost. A call is a reason to
-// look at the file, and proves nothing. All calls come from one goroutine, so
-// notify must not block. One that is under way may outlast stop.
+// Watch calls notify after each event in mask on the file at path, and when events
+// were lost. All calls come from one goroutine, so notify must not block. One that
+// is under way may outlast stop.
 //
 // The kernel holds IN_DELETE_SELF back while a file is open or a socket is bound
 // to it. IN_ATTRIB reports the unlink at once.
@@ -58,7 +57,7 @@ func Watch(path string, mask uint32, notify func()) (stop func(), _ error) {
 		in.closeIfUnused()
 		return nil, &os.PathError{Op: "watch", Path: path, Err: err}
 	}
-	w := &watcher{mask: mask | alwaysReported, notify: notify}
+	w := &watcher{mask: mask, notify: notify}
 	in.watchers[wd] = append(in.watchers[wd], w)
 	return sync.OnceFunc(func() { in.remove(wd, w) }), nil
 }

@@ -27,12 +27,12 @@ func (s *server) watchDirectory(ctx context.Context) {
 	}
 	path, err := filepath.EvalSymlinks(string(s.dir))
 	if err == nil {
-		_, err = inotify.Watch(path, unix.IN_DELETE|unix.IN_MOVE|unix.IN_MOVE_SELF, notify)
+		_, err = inotify.Watch(path, unix.IN_DELETE|unix.IN_MOVE|unix.IN_MOVE_SELF|inotify.End, notify)
 	}
 	for err == nil && filepath.Dir(path) != "/" {
 		path = filepath.Dir(path)
 		// A rootless server may not be allowed to read them all.
-		if _, err = inotify.Watch(path, unix.IN_MOVE_SELF, notify); errors.Is(err, os.ErrPermission) {
+		if _, err = inotify.Watch(path, unix.IN_MOVE_SELF|inotify.End, notify); errors.Is(err, os.ErrPermission) {
 			err = nil
 		}
 	}

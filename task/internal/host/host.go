@@ -53,7 +53,8 @@ func (Kernel) Identify(t *state.Task) {
 		if err := cgroup.EnableAccounting(); err != nil {
 			log.L.WithError(err).WithField("id", t.ID).Debug("enable cgroup controllers")
 		}
-		t.OOM.Before = cgroup.OOMKills() + childOOMKills(t)
+		own, _ := cgroup.OOMKills()
+		t.OOM.Before = own + childOOMKills(t)
 		t.OOM.Reported = t.OOM.Before
 	}
 }
@@ -63,19 +64,6 @@ func (Kernel) Pids(t *state.Task) ([]uint32, error) { return t.Cgroup.Pids() }
 
 // Stats returns the container's metrics.
 func (Kernel) Stats(t *state.Task) (proto.Message, error) { return t.Cgroup.Stats() }
-
-// OOMKills returns the cgroup's count of OOM kills, and whether init has outlived
-// them so far. It updates the task's OOM.InChildren.
-func (Kernel) OOMKills(t *state.Task) (kills uint64, initLives bool) {
-	kills = t.Cgroup.OOMKills() + childOOMKills(t)
-	return kills, kills > t.OOM.Before && !t.InitIdentity.Doomed()
-}
-
-// childOOMKills never falls, although child cgroups come and go. A fall would hide init's own OOM kill.
-func childOOMKills(t *state.Task) uint64 {
-	t.OOM.InChildren = max(t.OOM.InChildren, t.Cgroup.ChildOOMKills())
-	return t.OOM.InChildren
-}
 
 // Account adds the container's figures to init's ending. samples are the keeper's readings at the exit, if any.
 func (Kernel) Account(t *state.Task, e *state.Ending, samples []string) {

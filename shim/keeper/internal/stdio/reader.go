@@ -32,7 +32,7 @@ func watchForReader(fifo *os.File, notify func()) (stop func()) {
 		return watchByOpening(fifo, notify)
 	default:
 	}
-	stop, err := inotify.Watch(procPath(fifo), unix.IN_OPEN, notify)
+	stop, err := inotify.Watch(procPath(fifo), unix.IN_OPEN|inotify.End, notify)
 	if err != nil {
 		retry := time.AfterFunc(limits.StreamRetry, notify)
 		return func() { retry.Stop() }
