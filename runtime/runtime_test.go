@@ -61,3 +61,14 @@ func TestFailureTellsAContainerThatIsGone(t *testing.T) {
 		assert.Equal(t, c.gone, errdefs.IsNotFound(Failure(c.verb, nil, []byte(c.words), "")), "%s: %s", c.verb, c.words)
 	}
 }
+
+func TestCgroupHoldsOnlyItsOwnProcesses(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.Mkdir(filepath.Join(dir, "child"), 0o700))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("7\n123\n"), 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "child", "cgroup.procs"), []byte("12\n"), 0o600))
+	cgroup := Cgroup{Unified: "../../.." + dir} // The path starts at /sys/fs/cgroup.
+	assert.True(t, cgroup.Holds(123))
+	assert.False(t, cgroup.Holds(12))
+	assert.False(t, Cgroup{Unified: cgroup.Unified + "/gone"}.Holds(123))
+}

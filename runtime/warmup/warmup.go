@@ -31,10 +31,10 @@ var migration struct {
 	until   time.Time
 }
 
-// HelpsCreate reports whether the runtime of this name or path moves a new container into its
-// cgroup. On cgroup v2 crun can clone it there without the wait, and would only queue behind a move of ours.
+// HelpsCreate reports whether the runtime of this name or path, by default runc, is known to move a new container
+// into its cgroup. On cgroup v2 crun can clone it there without the wait, and would only queue behind a move of ours.
 func HelpsCreate(binary string) bool {
-	return cgroups.Mode() != cgroups.Unified || filepath.Base(binary) != "crun"
+	return cgroups.Mode() != cgroups.Unified || binary == "" || filepath.Base(binary) == "runc"
 }
 
 // ForNewTask says that containerd has run the shim's start command, and is about to call Create.
@@ -87,8 +87,10 @@ var freezer struct {
 	lookedUp time.Time
 }
 
-// destination returns where the server is, or the zero value if that is not certain. On cgroup v1
-// it takes the freezer's hierarchy alone, because undoing another's move of us there changes no limit.
+// destination returns where the server is, or the zero value if that is not certain.
+//
+// If somebody moves the server after the lookup, our move undoes that. So cgroup v2 gets a lookup right
+// before each move. On cgroup v1 the move is in the freezer's hierarchy alone, where it changes no limit.
 func destination() runtime.Cgroup {
 	if cgroups.Mode() == cgroups.Unified {
 		// A container may have mounted another part of the hierarchy than its cgroup namespace shows.
