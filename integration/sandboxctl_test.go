@@ -2,6 +2,7 @@ package integration
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -98,6 +99,16 @@ func TestSandboxctlWaitAcrossRestarts(t *testing.T) {
 	for _, id := range []string{"done", "slow", "quick"} {
 		requireContainerGone(f, id)
 	}
+}
+
+func TestSandboxctlWaitRemovesTheFIFOsOfADetachedContainer(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	fifos, err := cio.NewFIFOSetInDir(f.FIFODir(), "detached", false)
+	f.Must(err)
+	f.Must(errors.Join(syscall.Mkfifo(fifos.Stdin, 0o600), syscall.Mkfifo(fifos.Stdout, 0o600), syscall.Mkfifo(fifos.Stderr, 0o600)))
+	f.Run(harness.Container{ID: "detached", Steps: "echo unread exit 7"}, unattended(fifos.Config))
+	assert.Equal(t, "7\n", f.Output("sandboxctl", "wait", "--rm", "detached"))
+	assert.NoDirExists(t, filepath.Dir(fifos.Stdout))
 }
 
 func TestSandboxctlAfterAReboot(t *testing.T) {

@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -74,6 +75,25 @@ func TestStockOOMKillOfInitAfterOneInAChildCgroupThatIsGone(t *testing.T) {
 	assert.Contains(t, story(eventsOf(f, "nested")[before:]), "oom")
 	if hasLedger() {
 		assert.True(t, f.Record("nested").OOMKilled, "the ledger's OOMKilled")
+	}
+}
+
+// The kernel counts kills without naming the victim.
+func TestStockOOMKillOfAnExecIsNotBlamedForInitsDeath(t *testing.T) {
+	f := parallelNode(t, harness.Options{})
+	limit := []oci.SpecOpts{oci.WithMemoryLimit(32 << 20), oci.WithMemorySwap(32 << 20)}
+	for round := range 5 {
+		id := fmt.Sprint("round", round)
+		task := f.Run(harness.Container{ID: id, Steps: "pause", Spec: limit}, nil)
+		require.EqualValues(t, 137, f.Wait(f.Exec(task, "hog", "alloc 256", nil)).Code)
+		f.Must(f.Signal(int(task.Pid()), syscall.SIGKILL))
+		assert.EqualValues(t, 137, f.Wait(task).Code)
+		f.AwaitEvent(topicOOM, id, "")
+		if hasLedger() {
+			record := f.Record(id)
+			assert.False(t, record.OOMKilled, "the ledger's OOMKilled")
+			assert.Positive(t, record.OOMKills, "the ledger's OOMKills")
+		}
 	}
 }
 

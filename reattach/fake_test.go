@@ -183,7 +183,7 @@ func (n *fakeNode) wait(ctx context.Context, _, _ string) (Exit, error) {
 	}
 }
 
-func (n *fakeNode) deleteTask(ctx context.Context, _ string) error {
+func (n *fakeNode) deleteTask(ctx context.Context, _ string, _ bool) error {
 	return n.call(ctx, func() error { n.task = nil; return nil })
 }
 

@@ -15,6 +15,7 @@ import (
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/plugins"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
@@ -34,7 +35,7 @@ type node interface {
 	containers(ctx context.Context) ([]containerd.Container, error)
 	process(ctx context.Context, id, execID string) (*tasktypes.Process, error)
 	wait(ctx context.Context, id, execID string) (Exit, error)
-	deleteTask(ctx context.Context, id string) error
+	deleteTask(ctx context.Context, id string, withFIFOs bool) error
 	deleteContainer(ctx context.Context, id string) error
 
 	// locateLedger must have succeeded before runs or gap is called.
@@ -76,8 +77,20 @@ func (n *liveNode) wait(ctx context.Context, id, execID string) (Exit, error) {
 }
 
 // deleteTask avoids Task.Delete, which closes the output and waits on it with no bound.
-func (n *liveNode) deleteTask(ctx context.Context, id string) error {
-	_, err := n.client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+func (n *liveNode) deleteTask(ctx context.Context, id string, withFIFOs bool) error {
+	container, err := n.client.LoadContainer(ctx, id)
+	if err != nil {
+		return err
+	}
+	task, err := container.Task(ctx, cio.Load)
+	if err != nil {
+		return err
+	}
+	_, err = n.client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+	// A task whose status is unknown is loaded without its streams.
+	if err == nil && withFIFOs && task.IO() != nil {
+		_ = task.IO().Close() // The client that made the FIFOs may have removed them.
+	}
 	return errgrpc.ToNative(err)
 }
 

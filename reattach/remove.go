@@ -14,7 +14,8 @@ import (
 )
 
 // WaitAndRemove waits for the run's exit, then for the end of the output of
-// Run.Task, and only then deletes the task, the container and its snapshot.
+// Run.Task, and only then deletes the task, the container and its snapshot. It closes
+// the IO of Run.Task. If there is none, it removes the task's FIFOs, as ctr task delete does.
 //
 // If Wait fails, nothing is deleted and the Exit is zero. Otherwise the Exit is
 // valid even with an error. Output that has not ended after Options.DrainTimeout
@@ -37,7 +38,7 @@ func (r *Run) WaitAndRemove(ctx context.Context) (Exit, error) {
 	if stdio != nil && !drain(ctx, stdio, r.client.drainTimeout) {
 		undrained = ErrNotDrained
 	}
-	if err := persist(ctx, r.client.node, func() error { return r.remove(ctx) }); err != nil {
+	if err := persist(ctx, r.client.node, func() error { return r.remove(ctx, stdio == nil) }); err != nil {
 		return exit, fmt.Errorf("remove container %s: %w", r.id, err)
 	}
 	if stdio != nil {
@@ -51,7 +52,7 @@ func (r *Run) WaitAndRemove(ctx context.Context) (Exit, error) {
 }
 
 // remove looks before it deletes, because containerd deletes by ID alone.
-func (r *Run) remove(ctx context.Context) error {
+func (r *Run) remove(ctx context.Context, withFIFOs bool) error {
 	s, err := r.look(ctx)
 	switch {
 	case err != nil || s.containerGone:
@@ -59,7 +60,7 @@ func (r *Run) remove(ctx context.Context) error {
 	case s.superseded:
 		return fmt.Errorf("it has been started again: %w", errdefs.ErrFailedPrecondition)
 	case s.process != nil:
-		if err := r.client.node.deleteTask(ctx, r.id); err != nil && !errdefs.IsNotFound(err) {
+		if err := r.client.node.deleteTask(ctx, r.id, withFIFOs); err != nil && !errdefs.IsNotFound(err) {
 			return err
 		}
 	}

@@ -72,6 +72,7 @@ func (Kernel) OOMKills(t *state.Task) (kills uint64, initLives bool) {
 	if watch, ok := memoryWatches.Load(t.RunID); ok && exists && kills <= t.OOM.Reported {
 		watch.(*memoryWatch).noteReading(began, parentKills)
 	}
+	// The kernel counts a kill and signals its victim under that process's lock, which reading its status takes too.
 	return kills, kills > t.OOM.Before && !t.InitIdentity.Doomed()
 }
 

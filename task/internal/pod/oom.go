@@ -35,8 +35,7 @@ func (t *task) catchUpOnOOM(j *replay.Job) {
 	}
 }
 
-// pollForOOM reads the count of kills for a while, or prolongs that. Whether init
-// was the victim shows only a moment after the kill.
+// pollForOOM reads the count of kills for a while, or prolongs that.
 func (t *task) pollForOOM() {
 	polling := t.oomPolls > 0
 	if t.oomPolls = oomPolls; polling {
@@ -51,9 +50,8 @@ func (t *task) pollForOOM() {
 	})
 }
 
-// checkOOM reports new kills, and notes those that init has outlived. It returns
-// whether there is a kill whose victim is not yet known.
-func (t *task) checkOOM(j *replay.Job) (open bool) {
+// checkOOM reports new kills, and notes those that init has outlived. It returns whether a kill has had to be put off.
+func (t *task) checkOOM(j *replay.Job) (putOff bool) {
 	if !t.OwnCgroup || t.Init.Pid == 0 || t.init.ended() {
 		return false
 	}
@@ -72,14 +70,13 @@ func (t *task) checkOOM(j *replay.Job) (open bool) {
 	if t.init.ended() || t.Init.Status == state.Starting {
 		return true
 	}
-	// The kernel counts a kill just before it sends the signal, so only kills that an earlier check saw are judged.
 	if initLives {
-		t.OOM.Survived = max(t.OOM.Survived, before.Reported)
+		t.OOM.Survived = max(t.OOM.Survived, kills)
 	}
 	if event := t.reportOOM(kills, cmp.Or(t.init.reportUptime, t.pod.ports.Clock.Uptime())); t.OOM != before {
 		t.commit("oom", t.init.save, event)
 	}
-	return true
+	return false
 }
 
 // oomAtDelete returns the OOM event that goes before the event of the task's deletion, or nil.

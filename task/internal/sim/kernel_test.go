@@ -189,7 +189,7 @@ func (w *world) oomKill(r *run, victim *process) {
 // kernel is pod.Kernel. A server that has crashed changes nothing through it.
 type kernel struct{ *link }
 
-func (k kernel) Admit() error  { k.step(); return nil }
+func (k kernel) Admit() error             { k.step(); return nil }
 func (k kernel) ExpectCreate(*state.Task) { k.step() }
 func (k kernel) ExpectExec()              { k.step() }
 
