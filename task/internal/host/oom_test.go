@@ -76,8 +76,8 @@ func TestSIGKILLIsAnOOMKillOnlyOnEvidence(t *testing.T) {
 		steps steps
 		oom   bool
 	}{
-		"its own":                                  {steps{watch, limit, kill}, true},
-		"its own, just after a reading":            {steps{watch, limit, read, kill}, true},
+		"its own":                       {steps{watch, limit, kill}, true},
+		"its own, just after a reading": {steps{watch, limit, read, kill}, true},
 		"its own, at its second time at the limit": {steps{watch, limit, readLater, limit, kill}, true},
 		"its own, after a sibling's":               {steps{watch, kill, limit, read, kill}, true},
 		"its own, under a later server":            {steps{running, watch, read, limit, kill}, true},
