@@ -43,7 +43,7 @@ func TestDockerAfterARebootThatKeepsTheState(t *testing.T) {
 		awaitStarts(f, "service", 2)
 		assert.Equal(t, "exited", d.Inspect("job").Status)
 		assert.Zero(t, d.Inspect("job").ExitCode)
-		log := d.Docker("logs", "job") + "\n"
-		assert.True(t, log == string(harness.Numbered(0, lines)), "the log has %d bytes", len(log))
+		// A starting dockerd serves while it is still logging the last megabyte that it has read.
+		f.Eventually("the log has all the output", func() bool { return d.Docker("logs", "job")+"\n" == string(harness.Numbered(0, lines)) })
 	})
 }
