@@ -77,21 +77,31 @@ func (n *liveNode) wait(ctx context.Context, id, execID string) (Exit, error) {
 }
 
 // deleteTask avoids Task.Delete, which closes the output and waits on it with no bound.
-func (n *liveNode) deleteTask(ctx context.Context, id string, withFIFOs bool) error {
+func (n *liveNode) deleteTask(ctx context.Context, id string, withFIFOs bool) (err error) {
+	var fifos cio.IO
+	if withFIFOs {
+		if fifos, err = n.loadFIFOs(ctx, id); err != nil {
+			return err
+		}
+	}
+	_, err = n.client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+	if err == nil && fifos != nil {
+		_ = fifos.Close() // The client that made the FIFOs may have removed them.
+	}
+	return errgrpc.ToNative(err)
+}
+
+// loadFIFOs does not open a task's FIFOs, but closing its result removes them. That is nil if the task's status is unknown.
+func (n *liveNode) loadFIFOs(ctx context.Context, id string) (cio.IO, error) {
 	container, err := n.client.LoadContainer(ctx, id)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	task, err := container.Task(ctx, cio.Load)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	_, err = n.client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
-	// A task whose status is unknown is loaded without its streams.
-	if err == nil && withFIFOs && task.IO() != nil {
-		_ = task.IO().Close() // The client that made the FIFOs may have removed them.
-	}
-	return errgrpc.ToNative(err)
+	return task.IO(), nil
 }
 
 func (n *liveNode) deleteContainer(ctx context.Context, id string) error {

@@ -31,7 +31,7 @@ type bareRuntime struct {
 	statuses *bufio.Reader
 }
 
-// bareRuntime returns the subject's, and makes it at the first call.
+// bareRuntime starts the shell and the idle container at its first call.
 func (s *subject) bareRuntime(ctx context.Context) (r *bareRuntime, err error) {
 	if s.bare != nil {
 		return s.bare, nil

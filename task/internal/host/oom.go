@@ -16,7 +16,7 @@ var memoryWatches sync.Map
 
 // A memoryWatch knows whether a cgroup may have had an OOM kill that nobody has read.
 //
-// Every kill follows a memory event in the victim's cgroup. The kernel delays an event that follows
+// Every kill comes with a memory event in the victim's cgroup. The kernel delays an event that follows
 // another closely, and drops it if the cgroup is removed meanwhile. So only a later reading rules a kill out.
 type memoryWatch struct {
 	mu        sync.Mutex
@@ -65,14 +65,14 @@ func (Kernel) WatchMemory(t *state.Task, notify func()) (stop func(), err error)
 // OOMKills returns the cgroup's count of OOM kills, and whether init has outlived
 // them so far. It updates the task's OOM.InChildren.
 func (Kernel) OOMKills(t *state.Task) (kills uint64, initLives bool) {
-	// The parent is first, so that it has no kill of this cgroup's that the second reading lacks.
+	// The parent is read first. Any kill of this cgroup's that it has counted then shows in the cgroup's own count too.
 	began, parentKills := time.Now(), t.Cgroup.ParentOOMKills()
 	own, exists := t.Cgroup.OOMKills()
 	kills = own + childOOMKills(t)
 	if watch, ok := memoryWatches.Load(t.RunID); ok && exists && kills <= t.OOM.Reported {
 		watch.(*memoryWatch).noteReading(began, parentKills)
 	}
-	// The kernel counts a kill and signals its victim under that process's lock, which reading its status takes too.
+	// One reading is enough. The kernel counts a kill and sends SIGKILL under the victim's lock, and Doomed's read of /proc waits for that lock.
 	return kills, kills > t.OOM.Before && !t.InitIdentity.Doomed()
 }
 

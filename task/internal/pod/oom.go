@@ -28,13 +28,6 @@ func (t *task) watchMemory() {
 	}
 }
 
-// catchUpOnOOM looks for kills from a time when they could not be reported.
-func (t *task) catchUpOnOOM(j *replay.Job) {
-	if t.checkOOM(j) {
-		t.pollForOOM()
-	}
-}
-
 // pollForOOM reads the count of kills for a while, or prolongs that.
 func (t *task) pollForOOM() {
 	polling := t.oomPolls > 0
@@ -50,10 +43,10 @@ func (t *task) pollForOOM() {
 	})
 }
 
-// checkOOM reports new kills, and notes those that init has outlived. It returns whether a kill has had to be put off.
-func (t *task) checkOOM(j *replay.Job) (putOff bool) {
+// checkOOM reports new kills, and notes those that init has outlived.
+func (t *task) checkOOM(j *replay.Job) {
 	if !t.OwnCgroup || t.Init.Pid == 0 || t.init.ended() {
-		return false
+		return
 	}
 	var kills, inChildren uint64
 	var initLives bool
@@ -64,11 +57,11 @@ func (t *task) checkOOM(j *replay.Job) (putOff bool) {
 	})
 	t.OOM.InChildren = max(t.OOM.InChildren, inChildren)
 	if kills <= max(t.OOM.Survived, t.OOM.Before) {
-		return false
+		return
 	}
 	// An OOM kill is told after the start, which checks again.
 	if t.init.ended() || t.Init.Status == state.Starting {
-		return true
+		return
 	}
 	if initLives {
 		t.OOM.Survived = max(t.OOM.Survived, kills)
@@ -76,7 +69,6 @@ func (t *task) checkOOM(j *replay.Job) (putOff bool) {
 	if event := t.reportOOM(kills, cmp.Or(t.init.reportUptime, t.pod.ports.Clock.Uptime())); t.OOM != before {
 		t.commit("oom", t.init.save, event)
 	}
-	return false
 }
 
 // oomAtDelete returns the OOM event that goes before the event of the task's deletion, or nil.

@@ -154,7 +154,7 @@ func (t *task) resumeWork() {
 	default:
 		t.background("memory watch", func(j *replay.Job) {
 			t.watchMemory()
-			t.catchUpOnOOM(j)
+			t.checkOOM(j)
 		})
 		if t.OOM.KillSent {
 			t.enforceKill()

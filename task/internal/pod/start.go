@@ -42,7 +42,7 @@ func (p *Pod) start(r *replay.Request, _ *api.StartRequest) (proto.Message, erro
 		return nil, state.Deleted.Allows(state.Start)
 	}
 	if pr.isInit() {
-		t.background("OOM check", t.catchUpOnOOM)
+		t.background("OOM check", t.checkOOM)
 	}
 	if result == nil {
 		pr.failStart(r, err)
